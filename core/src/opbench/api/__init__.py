@@ -1,0 +1,1 @@
+"""The functions that commands and programs call."""

@@ -1,0 +1,1 @@
+"""Frozen records shared by every part. Nothing here imports torch."""

@@ -1,0 +1,80 @@
+"""What is installed, as plain data that a worker reports to the parent."""
+
+from typing import Any
+
+from attrs import field, frozen
+
+from opbench.errors import BadInput
+from opbench.model.device import Device
+from opbench.model.job import Source
+from opbench.model.settings import Mode
+
+
+@frozen(kw_only=True)
+class BackendInfo:
+    """An `Implementation` without its code."""
+
+    name: str
+    plugin: str
+    platforms: tuple[str, ...] = ()
+    platform_hint: str = ""
+    by_default: bool = True
+    candidate: str | None = None
+    source: Source | None = None
+
+    def runs_on(self, platform: str) -> bool:
+        return not self.platforms or platform in self.platforms
+
+
+@frozen(kw_only=True)
+class OpInfo:
+    """An `Op` without its code, and with its backends."""
+
+    name: str
+    plugin: str
+    description: str = ""
+    params: dict[str, Any] = field(factory=dict)
+    dtypes: tuple[str, ...] = ()
+    modes: tuple[Mode, ...] = ("fwd",)
+    choices: dict[str, list[Any]] = field(factory=dict)
+    signed: tuple[str, ...] = ()
+    presets: dict[str, list[dict[str, Any]]] = field(factory=dict)
+    axis: str | None = None
+    aliases: tuple[str, ...] = ()
+    key_aliases: dict[str, str] = field(factory=dict)
+    ignored_keys: tuple[str, ...] = ()
+    datasets: tuple[str, ...] = ()
+    baseline: str = "torch"
+    install_hints: dict[str, str] = field(factory=dict)
+    backends: tuple[BackendInfo, ...] = ()
+    source: Source | None = None
+
+
+@frozen(kw_only=True)
+class PluginInfo:
+    """One entry point. `error` says why it did not load."""
+
+    name: str
+    group: str
+    distribution: str | None = None
+    version: str | None = None
+    error: str | None = None
+
+
+@frozen(kw_only=True)
+class Catalogue:
+    """The ops, plugins and devices that workers on this machine see. The best device comes first."""
+
+    ops: tuple[OpInfo, ...] = ()
+    plugins: tuple[PluginInfo, ...] = ()
+    devices: tuple[Device, ...] = ()
+    absent_platforms: dict[str, str] = field(factory=dict)
+    """Why each installed platform that found no device found none."""
+
+    def op(self, name: str) -> OpInfo:
+        """The op with this name or alias, in any letter case."""
+        named = {alias: op for op in self.ops for alias in op.aliases} | {op.name: op for op in self.ops}
+        found = named.get(name) or {key.lower(): op for key, op in named.items()}.get(name.lower())
+        if found is None:
+            raise BadInput.unknown("op", name, named)
+        return found

@@ -1,0 +1,81 @@
+"""Records to and from strict JSON."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import attrs
+import cattrs
+from cattrs.gen import make_dict_unstructure_fn, override
+
+from opbench.model.settings import ALWAYS_STORED, Settings
+
+T = TypeVar("T")
+
+
+def _exactly(kind: type) -> Callable[[Any, Any], Any]:
+    """cattrs would turn null into "None" and "no" into True."""
+
+    def structure(value: Any, _: Any) -> Any:
+        if not isinstance(value, kind):
+            raise TypeError(f"expected {kind.__name__}, found {value!r}")
+        return value
+
+    return structure
+
+
+def _finite(value: Any, _: Any) -> float:
+    if type(value) not in (float, int) or not math.isfinite(value):
+        raise TypeError(f"expected a finite number, found {value!r}")
+    return value  # type: ignore[no-any-return]
+
+
+_converter = cattrs.Converter(detailed_validation=False)
+_converter.register_structure_hook(str, _exactly(str))
+_converter.register_structure_hook(bool, _exactly(bool))
+_converter.register_structure_hook(float, _finite)
+_optional: dict[str, Any] = {
+    each.name: override(omit_if_default=each.name not in ALWAYS_STORED) for each in attrs.fields(Settings)
+}
+_converter.register_unstructure_hook(Settings, make_dict_unstructure_fn(Settings, _converter, **_optional))
+
+
+def to_data(record: Any) -> Any:
+    """A record, or any nesting of records, as dicts, lists and plain values."""
+    return _converter.unstructure(record)
+
+
+def from_data(data: Any, kind: type[T]) -> T:
+    """The record of type `kind` that `data` describes. Unknown fields are ignored.
+
+    Raises ValueError for data of another shape.
+    """
+    try:
+        return _converter.structure(data, kind)
+    except KeyError as error:
+        raise ValueError(f"the field {error} is missing") from error
+    except Exception as error:  # cattrs raises the bare class for a wrong Literal.
+        raise ValueError(str(error)) from error
+
+
+def to_json(record: Any, *, indent: int | None = None) -> str:
+    """Strict JSON, in which a number that is not finite becomes null."""
+    data = to_data(record)
+    try:
+        return json.dumps(data, allow_nan=False, indent=indent)
+    except (ValueError, TypeError):
+        return json.dumps(plain(data), allow_nan=False, indent=indent)
+
+
+def plain(value: Any) -> Any:
+    """The nearest JSON value: arrays become lists, NaN becomes null and anything odd its text."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, str | int | None):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    return plain(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,65 @@
+"""Hardware as results record it."""
+
+from typing import Any
+
+from attrs import evolve, field, frozen
+
+from opbench.model.settings import Scope, Settings
+
+ANY_DTYPE = "*"
+
+
+@frozen(kw_only=True)
+class Device:
+    """One device, as its platform found it."""
+
+    id: str
+    """What `--device` and torch call it, such as `cuda:0`."""
+    name: str
+    """The model, as rows record it."""
+    platform: str
+    scopes: tuple[Scope, ...] = ()
+    """The scopes it can honestly measure."""
+    cache_bytes: int | None = None
+    """The size of the last-level cache. Without it, nothing is called cold."""
+    memory_bytes: int | None = None
+    spawn: bool = False
+    """True if its runtime does not survive a fork, so that workers must start afresh."""
+    details: dict[str, Any] = field(factory=dict)
+
+
+@frozen(kw_only=True)
+class Peaks:
+    """The fastest that a device computes and moves data, and where those figures came from."""
+
+    tflops: dict[str, float] = field(factory=dict)
+    gbps: float | None = None
+    cache_bytes: int | None = None
+    tflops_source: str | None = None
+    gbps_source: str | None = None
+
+    def tflops_for(self, dtype: str | None) -> float | None:
+        return self.tflops.get(dtype or ANY_DTYPE, self.tflops.get(ANY_DTYPE))
+
+    def overridden(self, settings: Settings, source: str = "given") -> "Peaks":
+        """These peaks, with any that `settings` gives in their place."""
+        peaks = self
+        if given := settings.peak_flops:
+            kept = {} if ANY_DTYPE in given else self.tflops
+            origin = source
+            if kept.keys() - given.keys():
+                origin = f"{source} for {', '.join(given)}; otherwise {self.tflops_source}"
+            peaks = evolve(peaks, tflops={**kept, **given}, tflops_source=origin)
+        if settings.peak_bw:
+            peaks = evolve(peaks, gbps=settings.peak_bw, gbps_source=source)
+        return peaks
+
+
+@frozen(kw_only=True)
+class Environment:
+    """A device and the software around it when jobs ran there."""
+
+    device: Device
+    versions: dict[str, str] = field(factory=dict)
+    precision: dict[str, Any] = field(factory=dict)
+    peaks: Peaks = Peaks()

@@ -1,0 +1,143 @@
+"""A row of results, and its parts. docs/results.md describes each field."""
+
+from collections.abc import Hashable, Iterable
+from datetime import UTC, datetime
+from typing import Any, Literal, get_args
+
+from attrs import field, frozen
+
+from opbench.model.keys import identity
+from opbench.model.settings import Cache, Mode, Scope, Settings
+
+FORMAT = 1
+
+Status = Literal["ok", "unsupported", "mismatch", "rejected", "error", "crash", "timeout", "oom"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+
+
+def timestamp() -> str:
+    """Now, as rows record it."""
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _count(value: float | None) -> int | None:
+    return None if value is None else round(value)
+
+
+@frozen(kw_only=True)
+class Work:
+    """The least that a call must do. `None` is a count that is not known."""
+
+    flops: int | None = field(default=None, converter=_count)
+    read_bytes: int | None = field(default=None, converter=_count)
+    write_bytes: int | None = field(default=None, converter=_count)
+    dtype: str | None = None
+    """The dtype whose peak the arithmetic is held against, where it is not the case's."""
+
+    @property
+    def moved_bytes(self) -> int | None:
+        if self.read_bytes is None and self.write_bytes is None:
+            return None
+        return (self.read_bytes or 0) + (self.write_bytes or 0)
+
+
+@frozen(kw_only=True)
+class Check:
+    """How results compared with the truth. The fields from `reason` on describe a failure."""
+
+    passed: bool
+    max_abs_error: float | None = None
+    max_rel_error: float | None = None
+    mean_abs_error: float | None = None
+    mean_rel_error: float | None = None
+    flags: tuple[str, ...] = ()
+    note: str | None = None
+    reason: str | None = None
+    output: str | None = None
+    bad_count: int | None = None
+    first_bad_index: tuple[int, ...] | None = None
+
+
+@frozen(kw_only=True)
+class Timing:
+    """How long a call takes, in microseconds. Only imported rows lack a median."""
+
+    scope: Scope | None
+    timer: str | None
+    cache: Cache | None
+    median_us: float | None = None
+    mean_us: float | None = None
+    min_us: float | None = None
+    max_us: float | None = None
+    p90_us: float | None = None
+    ci_low_us: float | None = None
+    ci_high_us: float | None = None
+    host_us: float | None = None
+    tick_us: float | None = None
+    samples_us: tuple[float, ...] = field(default=(), repr=False)
+    round_medians_us: tuple[float, ...] = field(default=(), repr=False)
+    kernels: dict[str, float] | None = field(default=None, repr=False)
+    """Launches a call, by name; `None` where the timer cannot see them."""
+    peak_memory_bytes: int | None = None
+    clock_start_mhz: int | None = None
+    clock_end_mhz: int | None = None
+    throttle: tuple[str, ...] | None = None
+    flags: tuple[str, ...] = ()
+
+
+@frozen(kw_only=True)
+class Result:
+    """What became of one job."""
+
+    format: int = FORMAT
+    op: str
+    case: dict[str, Any]
+    mode: Mode | None
+    backend: str
+    resolved_backend: str | None = None
+    device: str | None = None
+    platform: str | None = None
+    candidate: str | None = None
+    label: str | None = None
+    baseline: str | None = None
+    axis: str | None = None
+    time: str | None = None
+    settings: Settings
+    status: Status
+    reason: str | None = None
+    flags: tuple[str, ...] = ()
+    compile_sec: float | None = None
+    extra: dict[str, Any] = field(factory=dict)
+    check: Check | None = None
+    timing: Timing | None = None
+    work: Work | None = None
+    metrics: dict[str, float] = field(factory=dict)
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for rows that measure the same thing, in any run."""
+        return identity(self)
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in ("ok", "unsupported")
+
+    @property
+    def correct(self) -> bool:
+        """Checked and found right: an unchecked row is never correct."""
+        return self.status == "ok" and self.check is not None and self.check.passed
+
+    @property
+    def time_us(self) -> float | None:
+        """The median, or the mean of an imported row that has no median."""
+        if self.timing is None:
+            return None
+        return self.timing.mean_us if self.timing.median_us is None else self.timing.median_us
+
+
+def exit_code(results: Iterable[Result]) -> int:
+    """1 if anything failed, else 3 if nothing ran, else 0."""
+    statuses = {result.status for result in results}
+    if statuses - {"ok", "unsupported"}:
+        return 1
+    return 0 if "ok" in statuses else 3

@@ -1,0 +1,40 @@
+"""A whole run: how it came about, and its rows."""
+
+from pathlib import Path
+
+from attrs import frozen
+
+from opbench.model.device import Environment, Peaks
+from opbench.model.result import FORMAT, Result
+
+
+@frozen(kw_only=True)
+class Invocation:
+    """One start of a run."""
+
+    started: str | None = None
+    command: str | None = None
+    git_commit: str | None = None
+
+
+@frozen(kw_only=True)
+class RunInfo(Invocation):
+    """The content of `run.json`."""
+
+    format: int = FORMAT
+    environments: tuple[Environment, ...] = ()
+    resumed: tuple[Invocation, ...] = ()
+
+    def peaks(self, result: Result) -> Peaks:
+        """The peaks that a row of this run is held against."""
+        known = (each.peaks for each in reversed(self.environments) if each.device.name == result.device)
+        return next(known, Peaks()).overridden(result.settings)
+
+
+@frozen(kw_only=True)
+class Run:
+    """A run folder, read."""
+
+    path: Path
+    info: RunInfo
+    results: tuple[Result, ...]

@@ -1,0 +1,40 @@
+"""From samples to the statistics of a `Timing`."""
+
+from collections.abc import Sequence
+from statistics import fmean, median
+
+from attrs import evolve
+
+from opbench import stats
+from opbench.model.result import Timing
+
+PRECISION = 0.005
+"""Sampling stops once the median is known to this share."""
+
+_NANOSECOND_DIGITS = 3
+
+
+def with_samples(timing: Timing, rounds: Sequence[Sequence[float]]) -> Timing:
+    """`timing` with the statistics of these samples, given in order for each fresh process."""
+    samples = [round(sample, _NANOSECOND_DIGITS) for each in rounds for sample in each]
+    medians = [median(each) for each in rounds]
+    low, high = stats.median_interval(samples)
+    centre = median(samples)
+    if len(rounds) > 1:
+        # Each process counts once, however many samples it took.
+        centre = median(medians)
+        across_low, across_high = stats.rounds_interval(medians)
+        low, high = min(low, across_low, centre), max(high, across_high, centre)
+    bounded = len(samples) >= stats.FEWEST_SAMPLES
+    return evolve(
+        timing,
+        median_us=round(centre, _NANOSECOND_DIGITS),
+        mean_us=round(fmean(samples), _NANOSECOND_DIGITS),
+        min_us=min(samples),
+        max_us=max(samples),
+        p90_us=round(stats.quantile(samples, 0.9), _NANOSECOND_DIGITS),
+        ci_low_us=round(low, _NANOSECOND_DIGITS) if bounded else None,
+        ci_high_us=round(high, _NANOSECOND_DIGITS) if bounded else None,
+        samples_us=tuple(samples),
+        round_medians_us=tuple(round(each, _NANOSECOND_DIGITS) for each in medians),
+    )

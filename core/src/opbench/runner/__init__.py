@@ -1,0 +1,1 @@
+"""Hands jobs to workers, and replaces the workers that die."""

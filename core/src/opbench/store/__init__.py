@@ -1,0 +1,1 @@
+"""What opbench keeps on disk."""

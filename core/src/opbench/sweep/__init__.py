@@ -1,0 +1,1 @@
+"""From flags, mappings and suite files to cases."""

@@ -1,0 +1,78 @@
+"""Turns blocks into jobs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from attrs import evolve
+
+from opbench.model.catalogue import BackendInfo, OpInfo
+from opbench.model.device import Device
+from opbench.model.job import Job
+from opbench.model.keys import job_key
+from opbench.model.settings import SCOPES, Mode, Settings
+from opbench.sweep.selection import Block
+
+Resolver = Callable[[OpInfo, list[dict[str, Any]]], list[dict[str, Any]]]
+"""Passes cases through `Op.resolve`, which lives in a worker."""
+
+
+def expand(blocks: Sequence[Block], resolve: Resolver) -> list[Job]:
+    """The blocks' jobs in order, each once."""
+    jobs = (job for block in blocks for job in _jobs(block, resolve))
+    return list({job_key(job): job for job in jobs}.values())
+
+
+def _jobs(block: Block, resolve: Resolver) -> Iterator[Job]:
+    op, device = block.op, block.devices[0]
+    device_ids = tuple(each.id for each in block.devices)
+    points = list(block.grid.points())
+    cases = resolve(op, [{**op.params, **params, **_dtype(op, chosen)} for params, chosen in points])
+    for case, (_, chosen) in zip(cases, points, strict=True):
+        asked = Settings(**{key: value for key, value in chosen.items() if key not in ("dtype", "label")})
+        nearest = next((scope for scope in SCOPES if scope in device.scopes), SCOPES[0])
+        settings = evolve(asked, scope=asked.scope or nearest)
+        for mode in block.modes:
+            for backend in block.backends:
+                known = backend if isinstance(backend, BackendInfo) else None
+                sources = [op.source]
+                if known and known.source != op.source:
+                    sources.append(known.source)
+                yield Job(
+                    op=op.name,
+                    case=case,
+                    mode=mode,
+                    backend=known.name if known else str(backend),
+                    candidate=known.candidate if known else None,
+                    device=device.name,
+                    device_ids=device_ids,
+                    platform=device.platform,
+                    settings=settings,
+                    label=chosen.get("label"),
+                    baseline=op.baseline,
+                    axis=op.axis,
+                    sources=tuple(source for source in sources if source),
+                    flags=("scope_fallback",) if asked.scope is None and nearest != SCOPES[0] else (),
+                    unsupported=_obstacle(op, case, mode, backend, device, settings),
+                )
+
+
+def _dtype(op: OpInfo, chosen: dict[str, Any]) -> dict[str, str]:
+    return {"dtype": chosen.get("dtype", op.dtypes[0])} if op.dtypes else {}
+
+
+def _obstacle(
+    op: OpInfo, case: dict[str, Any], mode: Mode, backend: BackendInfo | str, device: Device, settings: Settings
+) -> str | None:
+    if op.dtypes and case["dtype"] not in op.dtypes:
+        return f"{op.name} is defined for {', '.join(op.dtypes)}"
+    if mode not in op.modes:
+        return f"{op.name} has no backward pass"
+    if isinstance(backend, str):
+        hint = op.install_hints.get(backend)
+        return f"{backend} is not installed: {hint}" if hint else f"{backend} does not implement {op.name}"
+    if not backend.runs_on(device.platform):
+        reason = f"runs on {', '.join(backend.platforms)}, not on {device.platform}"
+        return f"{reason}; {backend.platform_hint}" if backend.platform_hint else reason
+    if settings.scope not in device.scopes:
+        return f"{device.name} has no timer for {settings.scope}; it measures {', '.join(device.scopes)}"
+    return None

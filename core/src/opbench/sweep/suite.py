@@ -1,0 +1,47 @@
+"""Suite files: a sweep written down in TOML, YAML or JSON."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from opbench.errors import BadInput
+from opbench.store.documents import read_document
+from opbench.sweep.request import Request, entries_of, split_choices
+
+_SECTIONS = ("ops", "cases", "set", "config", "backends", "modes", "preset")
+
+
+def read_suite(path: Path) -> Request:
+    document = read_document(path)
+    try:
+        return _request(document, path.stem)
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
+def _request(document: Any, stem: str) -> Request:
+    if not isinstance(document, Mapping):
+        raise BadInput("a suite is a mapping with `ops`")
+    rest, choices = split_choices(document)
+    sections = {key.lower(): value for key, value in rest.items() if key.lower() in _SECTIONS}
+    others = {key: value for key, value in rest.items() if key.lower() not in _SECTIONS}
+    if "cases" in sections:
+        ops = {stem: sections["cases"]}
+    elif "ops" in sections:
+        ops = sections["ops"]
+    else:
+        ops, others = others, {}
+    if others:
+        raise BadInput.unknown("section", next(iter(others)), _SECTIONS)
+    if {"ops", "cases"} <= sections.keys():
+        raise BadInput("a suite has `ops` or `cases`, not both")
+    if isinstance(ops, list) and all(isinstance(name, str) for name in ops):
+        ops = dict.fromkeys(ops)
+    if not isinstance(ops, Mapping) or not ops:
+        raise BadInput("`ops` must list ops, or map each to its keys")
+    shared: dict[str, Any] = {}
+    for section in ("config", "set"):
+        if not isinstance(keys := sections.get(section) or {}, Mapping):
+            raise BadInput(f"`{section}` must map keys to values")
+        shared |= keys
+    return Request(entries=entries_of(ops), keys=shared, **choices)

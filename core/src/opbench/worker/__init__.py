@@ -1,0 +1,1 @@
+"""Inputs, checks and timing: the only part of the core that imports torch."""
