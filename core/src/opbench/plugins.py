@@ -1,14 +1,19 @@
 """Finds plugins through entry points. pluggy's untyped results stay in this file."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Iterable
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pluggy
 
 from opbench import hookspecs
 from opbench.errors import BadInput, describe
+
+if TYPE_CHECKING:
+    from opbench.model.catalogue import PluginInfo
 
 PARENT_KINDS = ("metrics", "reporters", "commands", "importers", "executors")
 
@@ -79,6 +84,19 @@ def claim(owners: dict[Any, str], key: object, owner: str, what: str) -> None:
     if key in owners:
         raise BadInput(f"two plugins supply the {what}: {owners[key]} and {owner}; remove one")
     owners[key] = owner
+
+
+def plugin_info(plugin: Loaded) -> PluginInfo:
+    from opbench.model.catalogue import PluginInfo  # attrs is not needed for `--help`.
+
+    distribution = plugin.entry_point.dist
+    return PluginInfo(
+        name=plugin.name,
+        group=plugin.entry_point.group,
+        distribution=distribution.name if distribution else None,
+        version=distribution.version if distribution else None,
+        error=plugin.error,
+    )
 
 
 def warn_broken(owner: str, error: str) -> None:

@@ -18,6 +18,7 @@ class BackendInfo:
     plugin: str
     platforms: tuple[str, ...] = ()
     platform_hint: str = ""
+    supports: str = ""
     by_default: bool = True
     candidate: str | None = None
     source: Source | None = None

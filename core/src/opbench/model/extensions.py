@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from attrs import frozen
+from attrs import field, frozen
 
 from opbench.model.device import Environment, Peaks
 from opbench.model.job import Job, Source
@@ -15,7 +15,7 @@ from opbench.model.result import Result
 class MetricContext:
     """What a metric may use besides the row."""
 
-    peaks: Peaks = Peaks()
+    peaks: Peaks = field(factory=Peaks)
     baseline: Result | None = None
 
 

@@ -33,6 +33,8 @@ class Job:
     """The devices of that model that may take the job, such as `cuda:0`."""
     platform: str
     settings: Settings
+    spawn: bool = False
+    """True if the device needs workers that start afresh, not forked ones."""
     candidate: str | None = None
     label: str | None = None
     baseline: str = "torch"

@@ -98,6 +98,8 @@ class Implementation:
     """The names of the platforms it runs on; empty for any."""
     platform_hint: str = ""
     """Added to the reason when it is asked for on another platform."""
+    supports: str = ""
+    """Its passes, dtypes and limits in a line, for `opbench list` and the support matrix."""
     prepare: Callable[..., Mapping[str, Any]] | None = None
     """Untimed: takes the inputs as keywords and returns the arguments of the callable."""
     reset: Callable[[], object] | None = None

@@ -38,3 +38,13 @@ def with_samples(timing: Timing, rounds: Sequence[Sequence[float]]) -> Timing:
         samples_us=tuple(samples),
         round_medians_us=tuple(round(each, _NANOSECOND_DIGITS) for each in medians),
     )
+
+
+def sample_flags(samples: Sequence[float], tick: float) -> tuple[str, ...]:
+    """What the samples of one process, in the order taken, say about their own median."""
+    found = {
+        "noisy": not stats.is_settled(samples, within=PRECISION, tick=tick),
+        "drifting": stats.is_drifting(samples, tick=tick),
+        "bimodal": stats.is_bimodal(samples),
+    }
+    return tuple(flag for flag, present in found.items() if present)

@@ -2,12 +2,13 @@
 
 import fcntl
 import itertools
+import json
 import os
 import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -15,7 +16,7 @@ from typing import Self
 from attrs import asdict, evolve
 
 from opbench.errors import BadInput
-from opbench.model.codec import to_json
+from opbench.model.codec import from_data, to_json
 from opbench.model.device import Environment
 from opbench.model.job import Job
 from opbench.model.keys import job_key
@@ -71,7 +72,9 @@ class RunWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
         self._file.close()
 
     def add_jobs(self, jobs: Iterable[Job]) -> None:
@@ -89,6 +92,15 @@ class RunWriter:
         self._file.write("".join(f"{to_json(result)}\n" for result in results).encode())
         self._file.flush()
 
+    def replace_results(self, changed: Iterable[Result]) -> None:
+        """Ends the run with one row for each job. Lines that this version cannot read stay as they are."""
+        self.add_results(changed)
+        self._file.seek(0)
+        latest = {
+            _line_key(line): line for line in self._file.read().decode(errors="replace").split("\n") if line.strip()
+        }
+        write_text(self.folder / RESULTS_FILE, "".join(f"{line}\n" for line in latest.values()))
+
     def _lock(self) -> None:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -104,6 +116,13 @@ class RunWriter:
 
     def _write_info(self) -> None:
         write_text(self.folder / INFO_FILE, to_json(self.info, indent=2) + "\n")
+
+
+def _line_key(line: str) -> Hashable:
+    try:
+        return job_key(from_data(json.loads(line.removeprefix("\ufeff")), Result))
+    except (ValueError, RecursionError):
+        return line
 
 
 def _invocation() -> Invocation:

@@ -46,6 +46,7 @@ def _jobs(block: Block, resolve: Resolver) -> Iterator[Job]:
                     device=device.name,
                     device_ids=device_ids,
                     platform=device.platform,
+                    spawn=device.spawn,
                     settings=settings,
                     label=chosen.get("label"),
                     baseline=op.baseline,

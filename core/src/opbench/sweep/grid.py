@@ -78,7 +78,9 @@ class Grid:
     def under(self, other: "Grid") -> "Grid":
         """Both grids' axes, with those of `other` winning where both set a key."""
         taken = other.keys
-        kept = [[{key: value for key, value in point.items() if key not in taken} for point in axis] for axis in self.axes]
+        kept = [
+            [{key: value for key, value in point.items() if key not in taken} for point in axis] for axis in self.axes
+        ]
         return Grid((*map(_distinct, kept), *other.axes))
 
     def points(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:

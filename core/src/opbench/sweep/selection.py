@@ -37,14 +37,17 @@ class Block:
 
 
 def select(
-    request: Request, overrides: Mapping[str, Any], catalogue: Catalogue, models: Sequence[tuple[Device, ...]]
+    requests: Sequence[Request],
+    overrides: Mapping[str, Any],
+    catalogue: Catalogue,
+    models: Sequence[tuple[Device, ...]],
 ) -> list[Block]:
-    """The request's blocks. `overrides` win over an entry's keys, which win over the request's."""
-    chosen = [(entry, catalogue.op(entry.op)) for entry in request.entries]
-    ops = list({op.name: op for _, op in chosen}.values())
-    _refuse_unknown_keys([*request.keys, *overrides], ops)
+    """The requests' blocks. `overrides` win over an entry's keys, which win over its request's."""
+    chosen = [(request, entry, catalogue.op(entry.op)) for request in requests for entry in request.entries]
+    ops = list({op.name: op for _, _, op in chosen}.values())
+    _refuse_unknown_keys([*(key for request in requests for key in request.keys), *overrides], ops)
     blocks = []
-    for entry, op in chosen:
+    for request, entry, op in chosen:
         shared, forced = (Grid.of(op, _known_to(op, keys)) for keys in (request.keys, overrides))
         given = shared.under(Grid.of(op, entry.keys)).under(forced)
         modes = tuple(dict.fromkeys(values.choice("mode", mode, MODES) for mode in entry.modes or request.modes))

@@ -13,7 +13,7 @@ from opbench.errors import BadInput, quoted
 
 DEEPEST_NESTING = 16
 
-_QUOTED = re.compile(r'''"(?:[^"\\]|\\.)*"|'[^']*\'''')
+_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'[^']*\'""")
 _BARE_KEY = re.compile(r"(?:[^,:=\[\]{}]|::)+")
 _BARE_VALUE = re.compile(r"[^,\[\]{}]+")
 _SPACE = re.compile(r"\s*")

@@ -1,0 +1,110 @@
+"""Is an operator right, how fast is it really, and may it ship?
+
+The names here are the public API. Each is imported on first use, so that only code which needs torch pays for it.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opbench.api.execution import execute as execute, run as run
+    from opbench.api.planning import catalogue as catalogue, plan as plan
+    from opbench.cli.options import run_options as run_options
+    from opbench.cli.progress import execute_with_progress as execute_with_progress
+    from opbench.errors import (
+        BadCase as BadCase,
+        BadInput as BadInput,
+        OpbenchError as OpbenchError,
+        Rejected as Rejected,
+        Unsupported as Unsupported,
+    )
+    from opbench.hookspecs import hookimpl as hookimpl
+    from opbench.logs import log as log
+    from opbench.model.catalogue import Catalogue as Catalogue, OpInfo as OpInfo
+    from opbench.model.codec import from_data as from_data, to_json as to_json
+    from opbench.model.device import Device as Device, Environment as Environment, Peaks as Peaks
+    from opbench.model.dtypes import dtype_name as dtype_name
+    from opbench.model.extensions import (
+        Executor as Executor,
+        Importer as Importer,
+        Loader as Loader,
+        Metric as Metric,
+        MetricContext as MetricContext,
+        Reporter as Reporter,
+    )
+    from opbench.model.flags import FLAGS as FLAGS
+    from opbench.model.job import Job as Job, Source as Source
+    from opbench.model.op import Implementation as Implementation, Op as Op
+    from opbench.model.result import (
+        Check as Check,
+        Result as Result,
+        Timing as Timing,
+        Work as Work,
+        exit_code as exit_code,
+    )
+    from opbench.model.run import Run as Run, RunInfo as RunInfo
+    from opbench.model.settings import Settings as Settings
+    from opbench.model.summary import with_samples as with_samples
+    from opbench.reporters.table import print_table as print_table
+    from opbench.reporters.text import format_case as format_case, format_time as format_time
+    from opbench.runner.local import run_locally as run_locally
+    from opbench.store.documents import read_document as read_document
+    from opbench.store.files import cache_dir as cache_dir, read_text as read_text, write_text as write_text
+    from opbench.store.reading import load as load, load_runs as load_runs
+    from opbench.worker.bench import bench as bench
+    from opbench.worker.case import Case as Case, torch_dtype as torch_dtype
+    from opbench.worker.check import Trial as Trial, check_close as check_close, merge_checks as merge_checks
+    from opbench.worker.loose_files import import_file as import_file
+    from opbench.worker.platform import Platform as Platform, Telemetry as Telemetry
+    from opbench.worker.registry import registry as registry
+    from opbench.worker.timers import EventTimer as EventTimer, Sample as Sample, Timer as Timer
+    from opbench.worker.tolerance import Expected as Expected
+
+_HOMES = {
+    "api.execution": ("execute", "run"),
+    "api.planning": ("catalogue", "plan"),
+    "cli.options": ("run_options",),
+    "cli.progress": ("execute_with_progress",),
+    "errors": ("BadCase", "BadInput", "OpbenchError", "Rejected", "Unsupported"),
+    "hookspecs": ("hookimpl",),
+    "logs": ("log",),
+    "model.catalogue": ("Catalogue", "OpInfo"),
+    "model.codec": ("from_data", "to_json"),
+    "model.device": ("Device", "Environment", "Peaks"),
+    "model.dtypes": ("dtype_name",),
+    "model.extensions": ("Executor", "Importer", "Loader", "Metric", "MetricContext", "Reporter"),
+    "model.flags": ("FLAGS",),
+    "model.job": ("Job", "Source"),
+    "model.op": ("Implementation", "Op"),
+    "model.result": ("Check", "Result", "Timing", "Work", "exit_code"),
+    "model.run": ("Run", "RunInfo"),
+    "model.settings": ("Settings",),
+    "model.summary": ("with_samples",),
+    "reporters.table": ("print_table",),
+    "reporters.text": ("format_case", "format_time"),
+    "runner.local": ("run_locally",),
+    "store.documents": ("read_document",),
+    "store.files": ("cache_dir", "read_text", "write_text"),
+    "store.reading": ("load", "load_runs"),
+    "worker.bench": ("bench",),
+    "worker.case": ("Case", "torch_dtype"),
+    "worker.check": ("Trial", "check_close", "merge_checks"),
+    "worker.loose_files": ("import_file",),
+    "worker.platform": ("Platform", "Telemetry"),
+    "worker.registry": ("registry",),
+    "worker.timers": ("EventTimer", "Sample", "Timer"),
+    "worker.tolerance": ("Expected",),
+}
+_HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOME_OF)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOME_OF:
+            raise AttributeError(f"module 'opbench' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"opbench.{_HOME_OF[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

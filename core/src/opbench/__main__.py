@@ -1,0 +1,5 @@
+"""`python -m opbench`."""
+
+from opbench.cli.main import main
+
+main()

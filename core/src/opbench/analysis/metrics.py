@@ -1,0 +1,64 @@
+"""The built-in metrics. Each has its one formula here, for `run` and `report` alike."""
+
+from collections.abc import Iterator
+
+from opbench.hookspecs import hookimpl
+from opbench.model.device import Peaks
+from opbench.model.extensions import Metric, MetricContext
+from opbench.model.result import Result
+
+_PEAK_NOISE = 1.1
+"""Measured peaks are torch's best, which a better kernel or a cooler chip may pass by this much."""
+
+
+def tflops(result: Result, _: MetricContext) -> float | None:
+    flops = result.work.flops if result.work else None
+    return flops / result.time_us / 1e6 if flops and result.time_us else None
+
+
+def gbps(result: Result, _: MetricContext) -> float | None:
+    moved = result.work.moved_bytes if result.work else None
+    return moved / result.time_us / 1e3 if moved and result.time_us else None
+
+
+def mfu(result: Result, context: MetricContext) -> float | None:
+    return _share(tflops(result, context), peak_tflops(result, context.peaks))
+
+
+def mbu(result: Result, context: MetricContext) -> float | None:
+    return _share(gbps(result, context), context.peaks.gbps)
+
+
+def speedup(result: Result, context: MetricContext) -> float | None:
+    baseline = context.baseline.time_us if context.baseline else None
+    return baseline / result.time_us if baseline and result.time_us else None
+
+
+def peak_tflops(result: Result, peaks: Peaks) -> float | None:
+    """The peak of the dtype that the row computes in."""
+    return peaks.tflops_for((result.work and result.work.dtype) or result.case.get("dtype"))
+
+
+def floor_us(result: Result, peaks: Peaks) -> float | None:
+    """The time under which a row is faster than its device, after allowing for noise and one cache of bytes."""
+    if result.work is None:
+        return None
+    floors = []
+    if result.work.flops and (peak := peak_tflops(result, peaks)):
+        floors.append(result.work.flops / peak / 1e6)
+    if result.work.moved_bytes and peaks.gbps:
+        floors.append(max(result.work.moved_bytes - (peaks.cache_bytes or 0), 0) / peaks.gbps / 1e3)
+    return max(floors) / _PEAK_NOISE if floors else None
+
+
+def _share(rate: float | None, peak: float | None) -> float | None:
+    return min(rate / peak, 1.0) if rate and peak else None
+
+
+@hookimpl
+def opbench_metrics() -> Iterator[Metric]:
+    yield Metric(name="tflops", unit="TFLOP/s", higher_is_better=True, compute=tflops)
+    yield Metric(name="gbps", unit="GB/s", higher_is_better=True, compute=gbps)
+    yield Metric(name="mfu", unit="share", higher_is_better=True, compute=mfu)
+    yield Metric(name="mbu", unit="share", higher_is_better=True, compute=mbu)
+    yield Metric(name="speedup", unit="×", higher_is_better=True, compute=speedup)

@@ -1,0 +1,41 @@
+"""Questions put to a device itself."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from opbench.api.planning import Names, catalogue
+from opbench.errors import Unsupported
+from opbench.model.device import Device, Environment, Peaks
+from opbench.runner import peaks
+from opbench.runner.lane import Lane
+from opbench.sweep.devices import choose_devices
+from opbench.sweep.request import names
+
+
+def calibrate(device: Names = None) -> list[tuple[Device, Peaks]]:
+    """Measures and stores the peaks of each model among the devices."""
+    measured = []
+    for first, *_ in choose_devices(catalogue(), names(device)):
+        with _lane(first) as lane:
+            measured.append((first, peaks.calibrate(lane, first)))
+    return measured
+
+
+def examine(device: Device) -> tuple[Environment, list[dict[str, Any]] | str]:
+    """A device's software, and what its timer reads for kernels of known length or why it cannot say."""
+    with _lane(device) as lane:
+        environment = lane.environment()
+        try:
+            return environment, lane.ask("self_check")
+        except Unsupported as reason:
+            return environment, str(reason)
+
+
+@contextlib.contextmanager
+def _lane(device: Device) -> Iterator[Lane]:
+    lane = Lane(device.platform, device.id, spawn=device.spawn)
+    try:
+        yield lane
+    finally:
+        lane.retire()

@@ -1,0 +1,14 @@
+"""Registers the commands that run kernels. Their modules import little until they are called."""
+
+from collections.abc import Iterator
+
+import click
+
+from opbench.cli import calibrate, doctor, listing, run
+from opbench.hookspecs import hookimpl
+
+
+@hookimpl
+def opbench_commands() -> Iterator[click.Command]:
+    for module in (run, listing, doctor, calibrate):
+        yield module.command

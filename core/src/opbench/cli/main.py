@@ -1,0 +1,92 @@
+"""The `opbench` command: gathers the subcommands, and turns errors into exit codes."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+import click
+
+from opbench import plugins
+from opbench.errors import BadInput, OpbenchError
+
+_INTERRUPTED = 128 + signal.SIGINT
+
+
+class _Root(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in self.commands and not args[0].startswith("-"):
+            raise BadInput.unknown("command", args[0], self.commands)
+        return super().resolve_command(ctx, args)
+
+
+def build() -> click.Group:
+    root = _Root(
+        "opbench",
+        help="Is an operator right, how fast is it really, and may it ship?",
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    click.version_option(package_name="opbench-core", prog_name="opbench")(root)
+    owners: dict[object, str] = {}
+    for plugin in plugins.load_group("commands"):
+        if plugin.error:
+            plugins.warn_broken(plugin.owner, plugin.error)
+        for command in plugin.supplied.get("commands", ()):
+            _add(root, command, plugin.owner, owners, "opbench")
+    return root
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    _log_to_stderr()
+    try:
+        code = build().main(arguments, prog_name="opbench", standalone_mode=False)
+    except OpbenchError as error:
+        click.echo(f"error: {error}", err=True)
+        code = error.exit_code
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        code = error.exit_code
+    except click.ClickException as error:
+        click.echo(f"error: {error.format_message()}", err=True)
+        code = BadInput.exit_code
+    except click.Abort:
+        click.echo("interrupted", err=True)
+        code = _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 128 + signal.SIGPIPE
+    sys.exit(code or 0)
+
+
+def _add(group: click.Group, command: click.Command, owner: str, owners: dict[object, str], path: str) -> None:
+    """Groups of one name merge, so that several plugins can add to `opbench new`."""
+    path = f"{path} {command.name}"
+    existing = group.commands.get(command.name or "")
+    if isinstance(existing, click.Group) and isinstance(command, click.Group):
+        existing.help = existing.help or command.help
+        for each in command.commands.values():
+            if each is not existing.commands.get(each.name or ""):
+                _add(existing, each, owner, owners, path)
+        return
+    plugins.claim(owners, path, owner, f"command `{path}`")
+    if isinstance(command, click.Group):
+        owners |= {f"{path} {name}": owner for name in command.commands}
+    group.add_command(command)
+
+
+class _Stderr(logging.Handler):
+    """Looks the stream up each time, since a progress bar stands in for it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "note" if record.levelno < logging.WARNING else record.levelname.lower()
+        print(f"{prefix}: {record.getMessage()}", file=sys.stderr)
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("opbench")
+    logger.setLevel(logging.INFO)
+    if not any(isinstance(handler, _Stderr) for handler in logger.handlers):
+        logger.addHandler(_Stderr())

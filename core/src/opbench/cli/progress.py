@@ -1,0 +1,47 @@
+"""Runs jobs for a command, with a progress bar on standard error."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from opbench.api.execution import execute
+from opbench.logs import log
+from opbench.model.job import Job
+from opbench.model.result import Result
+from opbench.reporters.text import printable
+from opbench.store.reading import RESULTS_FILE
+from opbench.store.writing import new_run_folder
+
+
+def execute_with_progress(jobs: Sequence[Job], out: Path | None, **options: Any) -> tuple[list[Result], Path]:
+    """`execute`, into a new folder under ./opbench-runs if `out` is not given. Gives the rows and the folder."""
+    folder = out or new_run_folder()
+    console = Console(stderr=True)
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+    # Redrawn seldom, so that it does not disturb timings on a CPU.
+    bar = Progress(
+        *columns,
+        console=console,
+        transient=True,
+        refresh_per_second=1,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task("", total=len(jobs))
+
+    def advance(result: Result) -> None:
+        bar.update(task, advance=1, description=printable(result.op))
+
+    try:
+        with bar:
+            return execute(jobs, folder, on_result=advance, **options), folder
+    except KeyboardInterrupt:
+        log.info(f"finished rows are kept; to go on: opbench run --resume --out {shlex.quote(str(folder))}")
+        raise
+    finally:
+        if out is None and not (folder / RESULTS_FILE).exists():
+            folder.rmdir()

@@ -1,0 +1,127 @@
+"""`opbench run`."""
+
+from __future__ import annotations
+
+import difflib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from opbench.cli.options import json_option, run_options
+from opbench.cli.run_arguments import normalise
+from opbench.errors import BadInput
+
+if TYPE_CHECKING:
+    from opbench.model.job import Job
+
+_MOST_JOBS_LISTED = 200
+_LIKE_A_FLAG = 0.85
+
+
+class _Run(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, normalise(args, _flags(ctx)))
+
+
+@click.command("run", cls=_Run)
+@click.argument("ops", nargs=-1, metavar="[OP]...")
+@click.option("--backend", "--backends", "backend", multiple=True, metavar="A,B", help="By default all that run here.")
+@click.option("--mode", multiple=True, metavar="fwd,bwd,fwd_bwd", help="The passes; fwd by default.")
+@click.option("--preset", multiple=True, metavar="NAME", help="A named sweep, such as smoke or standard.")
+@click.option("--dataset", multiple=True, metavar="NAME", help="Every op of a dataset.")
+@click.option(
+    "--suite", multiple=True, type=click.Path(path_type=Path), metavar="FILE", help="A sweep in TOML, YAML or JSON."
+)
+@click.option(
+    "--op", "--operator", "mappings", multiple=True, metavar="MAP", help="Ops and their keys: {fa: {num_heads: 16}}."
+)
+@click.option("--config", multiple=True, metavar="MAP", help="Keys for every op: {seqlen: [4096, 8192]}.")
+@click.option(
+    "--like", type=click.Path(path_type=Path), metavar="BASELINE", help="Repeat the jobs of a baseline or run."
+)
+@run_options
+@click.option("--resume", is_flag=True, help="Run only the jobs that have no row in --out.")
+@click.option("--retry", multiple=True, metavar="STATUS_OR_FLAG,...", help="Resume, and rerun the rows that ended so.")
+@click.option("--executor", default="local", metavar="NAME", help="Where jobs run: local or ray.")
+@click.option("--dry-run", is_flag=True, help="List the jobs and run nothing.")
+@click.option("--key-flag", "key_flags", multiple=True, hidden=True)
+@json_option
+def command(
+    out: Path | None, resume: bool, retry: tuple[str, ...], executor: str, dry_run: bool, as_json: bool, **sweep: Any
+) -> int:
+    """Check and time operators.
+
+    With no OP, runs every installed one. Any key may also be given as a flag: --rows 4096.
+    """
+    from opbench.cli.progress import execute_with_progress
+    from opbench.logs import log
+    from opbench.model.result import exit_code
+    from opbench.reporters.flat import flat_json
+    from opbench.reporters.table import print_table
+    from opbench.store.reading import read_jobs
+    from opbench.store.writing import refuse_used
+
+    continuing = resume or bool(retry)
+    if continuing and out is None:
+        raise BadInput("--resume and --retry need --out, the folder of the run to continue")
+    if out and not continuing and not dry_run:
+        refuse_used(out)
+    jobs = read_jobs(out) if out and continuing and not any(sweep.values()) else _plan(**sweep)
+    if dry_run:
+        _list(jobs, as_json)
+        return 0
+    results, folder = execute_with_progress(jobs, out, resume=resume, retry=retry, executor=executor)
+    if as_json:
+        click.echo(flat_json(results))
+    else:
+        print_table(results)
+    log.info(f"results are in {folder}")
+    return exit_code(results)
+
+
+def _plan(
+    ops: tuple[str, ...],
+    mappings: tuple[str, ...],
+    config: tuple[str, ...],
+    keys: dict[str, list[Any]],
+    key_flags: tuple[str, ...],
+    like: Path | None,
+    **choices: Any,
+) -> list[Job]:
+    from opbench.api.planning import plan
+    from opbench.sweep.syntax import parse_keys, parse_mapping
+
+    named = [parse_mapping(text, "--op") if set(text) & set("{}") else text for text in mappings]
+    shared = {key: value for text in config for key, value in parse_mapping(text, "--config").items()}
+    flagged = parse_keys(key_flags)
+    try:
+        if like:
+            from opbench.api.repeating import plan_like
+
+            return plan_like(like, *ops, *named, keys=shared | flagged | keys, **choices)
+        return plan(*ops, *named, keys=flagged | keys, config=shared, **choices)
+    except BadInput as error:
+        for name in flagged:
+            flags = _flags(click.get_current_context())
+            if repr(name) in str(error) and difflib.get_close_matches(f"--{name}", flags, cutoff=_LIKE_A_FLAG):
+                raise BadInput.unknown("flag", f"--{name}", flags) from None
+        raise
+
+
+def _flags(context: click.Context) -> list[str]:
+    return [flag for each in context.command.get_params(context) for flag in each.opts if flag.startswith("--")]
+
+
+def _list(jobs: list[Job], as_json: bool) -> None:
+    from opbench.model.codec import to_json
+    from opbench.reporters.text import format_case
+
+    if as_json:
+        shown = ("op", "case", "mode", "backend", "candidate", "device", "label", "settings", "unsupported")
+        click.echo("[\n" + ",\n".join(to_json({name: getattr(job, name) for name in shown}) for job in jobs) + "\n]")
+        return
+    for job in jobs[:_MOST_JOBS_LISTED]:
+        obstacle = f"  (unsupported: {job.unsupported})" if job.unsupported else ""
+        click.echo(f"{job.op} {job.mode} {job.backend}  {format_case(job.case)}{obstacle}")
+    click.echo(f"{len(jobs):,} jobs" + ("; --json lists them all" if len(jobs) > _MOST_JOBS_LISTED else ""))

@@ -1,0 +1,1 @@
+"""Child processes that start quickly and die with whoever started them."""

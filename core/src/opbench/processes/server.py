@@ -1,0 +1,124 @@
+"""The fork server: it imports torch once, never touches a device, and forks a child on request.
+
+Each request brings a leash, a socket that only the requester holds. When the leash closes, the
+child and everything it started are killed; when the child ends, its exit code goes down the leash.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import os
+import pkgutil
+import select
+import signal
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+from opbench.processes import child
+from opbench.processes.channel import Channel
+
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(control: socket.socket) -> None:
+    leashes: dict[int, socket.socket] = {}
+    ended, wakeup = socket.socketpair()
+    wakeup.setblocking(False)
+    signal.set_wakeup_fd(wakeup.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while True:
+        ready, _, _ = select.select([control, ended, *leashes.values()], [], [])
+        for pid in [pid for pid, leash in leashes.items() if leash in ready]:
+            _kill(pid)
+            leashes.pop(pid).close()
+        if ended in ready:
+            ended.recv(4096)
+            _reap(leashes)
+        if control in ready:
+            request, descriptors, _, _ = socket.recv_fds(control, 1, 4)
+            if not request:
+                break
+            leash, *passed = descriptors
+            if (pid := os.fork()) == 0:
+                os.close(leash)
+                _become_child([control, ended, wakeup, *leashes.values()], *passed)
+            leashes[pid] = socket.socket(fileno=leash)
+            for descriptor in passed:
+                os.close(descriptor)
+    for pid in leashes:
+        _kill(pid)
+
+
+def _reap(leashes: dict[int, socket.socket]) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, status = ended
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+            if pid in leashes:
+                with leashes.pop(pid) as leash, contextlib.suppress(OSError):
+                    leash.send(str(os.waitstatus_to_exitcode(status)).encode())
+
+
+def _kill(pid: int) -> None:
+    # A child that has only just been forked leads no group yet.
+    for send in (os.kill, os.killpg):
+        with contextlib.suppress(OSError):
+            send(pid, signal.SIGKILL)
+
+
+def _become_child(servers_own: list[socket.socket], channel: int, output: int, requests: int) -> NoReturn:
+    try:
+        os.setsid()
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for each in servers_own:
+            each.close()
+        # Whatever a kernel prints must stay out of a command's JSON.
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.close(output)
+        connection = Channel(channel)
+        start = connection.receive()
+        os.chdir(start["cwd"])
+        os.environ.clear()
+        os.environ.update(start["environment"])
+        sys.path[:] = start["path"]
+        importlib.invalidate_caches()
+        if start["spawn"]:
+            os.set_inheritable(channel, True)
+            os.set_inheritable(requests, True)
+            os.execv(sys.executable, child.python(__name__, "resume", start["entry"], channel, requests))
+        _enter(start["entry"], connection, requests)
+    except EOFError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _enter(entry: str, channel: Channel, requests: int) -> NoReturn:
+    for descriptor in (channel.fileno(), requests):
+        os.set_inheritable(descriptor, False)
+    child.adopt_server(socket.socket(fileno=requests))
+    os.register_at_fork(after_in_child=channel.close)
+    pkgutil.resolve_name(entry)(channel)
+    os._exit(0)
+
+
+def resume(entry: str, channel: str, requests: str) -> None:
+    """Where a spawned child goes on, in its new interpreter."""
+    _enter(entry, Channel(int(channel)), int(requests))
+
+
+def main(control: str, *preloaded: str) -> None:
+    for module in preloaded:
+        importlib.import_module(module)
+    gc.freeze()  # Collections in a child would otherwise walk, and so copy, all of torch's objects.
+    serve(socket.socket(fileno=int(control)))
+    os._exit(0)

@@ -1,0 +1,27 @@
+"""Figures and cases as people read them."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+
+def format_time(microseconds: float | None) -> str:
+    if microseconds is None:
+        return "–"
+    scale, unit = next(((scale, unit) for scale, unit in ((1e6, "s"), (1e3, "ms")) if microseconds >= scale), (1, "µs"))
+    value = microseconds / scale
+    return f"{value:.{3 if scale > 1 and value < 10 else 2 if value < 100 else 1}f} {unit}"
+
+
+def format_case(case: Mapping[str, Any]) -> str:
+    """As `--set` takes it: `rows=8 dtype=bf16`."""
+    return " ".join(f"{name}={format_value(value)}" for name, value in case.items())
+
+
+def format_value(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def printable(text: str) -> str:
+    """Without the control characters with which a name or a message could redraw a terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else " " if each.isspace() else "\ufffd" for each in text)

@@ -1,0 +1,79 @@
+"""The executor that runs jobs on this machine: a lane for each device, fed from one queue."""
+
+import queue
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from opbench.model.device import Environment
+from opbench.model.job import Job
+from opbench.model.result import Result
+from opbench.runner.lane import Lane
+from opbench.runner.peaks import environment_with_peaks
+from opbench.runner.rounds import run_rounds
+
+_GROUPS_A_BATCH = 32
+"""Groups that share the fresh worker of each round. More would hold finished work back for longer."""
+
+Batch = list[Sequence[Job]]
+Event = Environment | Sequence[Result]
+
+
+def run_locally(groups: Sequence[Sequence[Job]], folder: Path | None = None) -> Iterator[Event]:
+    """Yields each device's environment, then the rows of each group as it ends."""
+    waiting: dict[tuple[str, ...], deque[Batch]] = defaultdict(deque)
+    for group in groups:
+        if all(job.unsupported for job in group):
+            yield [job.result(status="unsupported", reason=job.unsupported) for job in group]
+        else:
+            _enqueue(waiting[group[0].device_ids], group)
+    events: queue.SimpleQueue[Event | BaseException | None] = queue.SimpleQueue()
+    lanes = []
+    for device_id in dict.fromkeys(device_id for device_ids in waiting for device_id in device_ids):
+        queues = [batches for device_ids, batches in waiting.items() if device_id in device_ids]
+        jobs = [job for batches in queues for batch in batches for group in batch for job in group]
+        lane = Lane(jobs[0].platform, device_id, folder, spawn=jobs[0].spawn)
+        lanes.append((lane, threading.Thread(target=_drive, args=(lane, jobs, queues, events), daemon=True)))
+    try:
+        for _, thread in lanes:
+            thread.start()
+        for _ in lanes:
+            while (event := events.get()) is not None:
+                if isinstance(event, BaseException):
+                    raise event
+                yield event
+    finally:
+        for lane, _ in lanes:
+            lane.stop()
+
+
+def _enqueue(batches: deque[Batch], group: Sequence[Job]) -> None:
+    rounds = group[0].settings.rounds
+    if rounds > 1 and batches and len(batches[-1]) < _GROUPS_A_BATCH and batches[-1][0][0].settings.rounds == rounds:
+        batches[-1].append(group)
+    else:
+        batches.append([group])
+
+
+def _drive(
+    lane: Lane, jobs: list[Job], queues: list[deque[Batch]], events: queue.SimpleQueue[Event | BaseException | None]
+) -> None:
+    try:
+        events.put(environment_with_peaks(lane, jobs))
+        for batches in queues:
+            while batch := _take(batches):
+                for rows in run_rounds(lane, batch):
+                    events.put(rows)
+    except BaseException as error:
+        events.put(error)
+    finally:
+        lane.retire()
+        events.put(None)
+
+
+def _take(batches: deque[Batch]) -> Batch | None:
+    try:
+        return batches.popleft()
+    except IndexError:  # Another lane took the last.
+        return None

@@ -1,0 +1,46 @@
+"""Repeats groups in fresh workers, so that intervals cover what differs from process to process."""
+
+from collections.abc import Iterator, Sequence
+
+from attrs import evolve
+
+from opbench.model.job import Job
+from opbench.model.result import Result
+from opbench.model.summary import with_samples
+from opbench.runner.lane import Lane
+
+
+def run_rounds(lane: Lane, groups: Sequence[Sequence[Job]]) -> Iterator[list[Result]]:
+    """The rows of each group, once its last round ends. The groups share each round's worker."""
+    count = groups[0][0].settings.rounds
+    history: list[list[list[Result]]] = [[[] for _ in group] for group in groups]
+    for number in range(1, count + 1):
+        if count > 1:
+            lane.renew()
+        for group, rounds in zip(groups, history, strict=True):
+            going = [index for index, earlier in enumerate(rounds) if not earlier or earlier[-1].timing]
+            for index, row in zip(going, lane.run([group[index] for index in going]), strict=True):
+                rounds[index].append(row)
+            if number == count:
+                yield [merge_rounds(each) for each in rounds]
+
+
+def merge_rounds(rounds: Sequence[Result]) -> Result:
+    """One job's row from those of its rounds. A failure in any round is the job's."""
+    first, last = rounds[0], rounds[-1]
+    timings = [row.timing for row in rounds if row.timing]
+    if len(rounds) == 1 or last.timing is None:
+        return last
+    throttle = [each.throttle for each in timings if each.throttle is not None]
+    timing = evolve(
+        timings[0],
+        clock_end_mhz=timings[-1].clock_end_mhz,
+        throttle=tuple(sorted({reason for each in throttle for reason in each})) if throttle else None,
+        flags=tuple(dict.fromkeys(flag for each in timings for flag in each.flags)),
+    )
+    return evolve(
+        first,
+        time=last.time,
+        flags=tuple(dict.fromkeys(flag for row in rounds for flag in row.flags)),
+        timing=with_samples(timing, [each.samples_us for each in timings]),
+    )

@@ -1,0 +1,69 @@
+"""A worker: it answers the parent's requests until its channel closes."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from opbench.errors import OpbenchError, describe
+from opbench.model.codec import from_data
+from opbench.model.job import Job, Source
+from opbench.processes.channel import Channel
+from opbench.worker import calibration, describing, hardware
+from opbench.worker.entrant import DeviceFault
+from opbench.worker.group import Group
+from opbench.worker.platform import Platform
+from opbench.worker.registry import registry
+
+
+def serve(channel: Channel) -> None:
+    worker = _Worker(channel)
+    while True:
+        try:
+            request = channel.receive()
+        except EOFError:
+            return
+        handler: Callable[..., Any] = getattr(worker, request.pop("request"))
+        try:
+            channel.send(answer=handler(**request))
+        except DeviceFault as fault:
+            channel.send(fault=str(fault))
+            return
+        except Exception as error:
+            exit_code = error.exit_code if isinstance(error, OpbenchError) else OpbenchError.exit_code
+            channel.send(error=describe(error), exit_code=exit_code)
+
+
+class _Worker:
+    """A method for each request."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._platform: Platform
+
+    def catalogue(self, sources: list[Any]) -> Any:
+        return describing.catalogue([from_data(each, Source) for each in sources])
+
+    def resolve(self, sources: list[Any], op: str, cases: list[dict[str, Any]]) -> Any:
+        found = registry([from_data(each, Source) for each in sources]).op(op)
+        return [describing.resolve(found, case) for case in cases]
+
+    def activate(self, platform: str, device: str) -> None:
+        self._platform = hardware.activate(platform, device)
+
+    def environment(self) -> Any:
+        return hardware.environment(self._platform)
+
+    def peaks(self) -> Any:
+        return calibration.measure_peaks(self._platform)
+
+    def self_check(self) -> Any:
+        return calibration.self_check(self._platform)
+
+    def run(self, jobs: list[Any], folder: str | None) -> None:
+        Group(
+            [from_data(each, Job) for each in jobs],
+            self._platform,
+            Path(folder) if folder else None,
+            announce=lambda job: self._channel.send(running=job),
+            report=lambda job, result: self._channel.send(ended=job, result=result),
+        ).run()

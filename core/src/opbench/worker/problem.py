@@ -1,0 +1,230 @@
+"""One set of inputs for a case, its truth, and the judging of calls on it."""
+
+import functools
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from attrs import evolve
+
+from opbench.errors import BadInput, describe
+from opbench.model.op import Implementation, Op
+from opbench.model.result import Check
+from opbench.model.settings import Settings
+from opbench.worker import saved, tensors
+from opbench.worker.calls import Call
+from opbench.worker.case import Case
+from opbench.worker.check import Trial, check_all
+from opbench.worker.platform import Platform
+from opbench.worker.precision import TF32_EPS
+from opbench.worker.tolerance import Allowance, Expected, wrong_form
+
+_PROBES = 8
+_PROBE_STEP = 2.0**-24
+_LOW_PRECISION_SLACK = 2
+
+Builder = Callable[[], tuple[Implementation, Callable[..., Any]] | None]
+
+
+class Problem:
+    """`torch_backend` builds the op's own `torch` backend, if it has one besides its reference."""
+
+    def __init__(
+        self,
+        op: Op,
+        new_case: Callable[[], Case],
+        settings: Settings,
+        platform: Platform,
+        torch_backend: Builder = lambda: None,
+    ) -> None:
+        self._op, self._new_case, self._settings = op, new_case, settings
+        self._platform, self._torch_backend = platform, torch_backend
+        self.case = new_case()
+        torch.manual_seed(self.case.seed)  # For inputs that torch's own initialisers make.
+        self.inputs = dict(op.inputs(self.case))
+        if settings.inputs:
+            self.inputs = saved.replace_inputs(self.inputs, settings.inputs)
+        if unknown := [name for name in (*op.differentiable, *op.mutates, *op.outputs) if name not in self.inputs]:
+            raise BadInput.unknown(f"input of {op.name}", unknown[0], self.inputs)
+        self._output_gradients: dict[str, torch.Tensor] = {}
+        self._dtypes: dict[str, torch.dtype] = {}
+        self._low_precision = False
+
+    def bind(self, function: Callable[..., Any], implementation: Implementation | None = None) -> Call:
+        return Call(
+            self._op, self.case.mode, function, self.inputs, self.output_gradient, implementation=implementation
+        )
+
+    def output_gradient(self, name: str, output: Any) -> torch.Tensor:
+        """The seeded gradient of an output, the same for the truth and every backend."""
+        if name not in self._output_gradients:
+            values = output.values if isinstance(output, Expected) else output
+            case = self._new_case()
+            case.seed += zlib.crc32(name.encode())
+            self._output_gradients[name] = case.randn(values.shape, dtype=self._dtype_of(name, output), vary=False)
+        return self._output_gradients[name]
+
+    @functools.cached_property
+    def expected(self) -> dict[str, Any]:
+        """The truths by name: an `Expected` for each tensor."""
+        if self._op.truth:
+            truths = self._truth()
+        elif self._op.reference:
+            truths = self._reference_truth()
+        else:
+            return {}
+        if all(truth is None for truth in truths.values()):
+            raise BadInput(
+                f"the reference of {self._op.name} returns nothing, and it declares no `outputs` or `mutates`"
+            )
+        return {name: self._described(name, truth) for name, truth in truths.items()}
+
+    def judge(self, call: Call, *, is_torch: bool = False) -> Check:
+        """The verdict on what `call` last produced."""
+        produced = call.produced()
+        default = functools.partial(self.compare, produced, is_torch=is_torch)
+        if self._op.check is None:
+            return default()
+        trial = Trial(
+            case=self.case,
+            inputs=self.inputs,
+            arguments=call.arguments,
+            result=call.result,
+            produced=produced,
+            expected=lambda: self.expected,
+            default_check=default,
+        )
+        return self._op.check(trial)
+
+    def compare(self, produced: dict[str, Any], *, is_torch: bool = False) -> Check:
+        """The default check of named results."""
+        expected = self.expected
+        if not expected:
+            raise BadInput(f"{self._op.name} has no reference or truth to compare with")
+        if expected.get("output", ...) is None:
+            produced = {name: value for name, value in produced.items() if not name.startswith(("output[", "output."))}
+        check = check_all(produced, expected, functools.partial(self._allowances, is_torch=is_torch))
+        return evolve(check, flags=(*check.flags, "low_precision_truth")) if self._low_precision else check
+
+    def _allowances(self, name: str, *, is_torch: bool) -> Iterator[Allowance]:
+        """From cheap to dear: most honest results pass the first, which costs no further reference."""
+        yield (given := Allowance(atol=self._settings.atol, rtol=self._settings.rtol))
+        if given.prescribed:
+            return
+        yardstick = (self._plain_results if is_torch else self._torch_results).get(name)
+        if wrong_form(yardstick, self.expected[name]):
+            yardstick = None
+        else:
+            yield Allowance(yardstick=yardstick)
+        if (sensitivity := self._sensitivities.get(name)) is not None:
+            yield Allowance(yardstick=yardstick, sensitivity=sensitivity)
+
+    def _evaluate(self, function: Callable[..., Any], copies: dict[str, Any]) -> dict[str, Any]:
+        return _results(Call(self._op, self.case.mode, function, copies, self.output_gradient, copies=copies))
+
+    def _truth(self) -> dict[str, Any]:
+        truth = self._op.truth
+        assert truth is not None
+        copies = tensors.copy_tensors(self.inputs, device=self._platform.truth_device)
+        if self.case.mode != "fwd":
+            copies |= tensors.copy_tensors({name: copies[name] for name in self._op.differentiable}, widen=True)
+        return self._evaluate(lambda **_: truth(self.case, copies), copies)
+
+    def _reference_truth(self) -> dict[str, Any]:
+        reference = self._op.reference
+        assert reference is not None
+        self._dtypes = {name: each.dtype for name, each in self._plain_results.items() if torch.is_tensor(each)}
+        try:
+            truths = self._evaluate(reference, self._widened())
+        except Exception as error:
+            if not self._plain_results or self._platform.is_out_of_memory(error):
+                raise
+            self._low_precision = True
+            return self._plain_results
+        del self._plain_results  # Seldom needed again, and as large as the outputs.
+        return truths
+
+    def _widened(self) -> dict[str, Any]:
+        copies: dict[str, Any] = tensors.copy_tensors(self.inputs, widen=True, device=self._platform.truth_device)
+        return copies
+
+    def _described(self, name: str, truth: Any) -> Any:
+        if not isinstance(truth, torch.Tensor | Expected):
+            return truth
+        expected = truth if isinstance(truth, Expected) else Expected(truth)
+        values, dtype = expected.values.detach().to_dense(), self._dtype_of(name, truth)
+        steps = [expected.eps or 0, TF32_EPS if self.case.get("dtype") == "tf32" else 0]
+        if tensors.is_inexact(values) and values.dtype != tensors.widest(values) and not isinstance(truth, Expected):
+            steps.append(_LOW_PRECISION_SLACK * torch.finfo(values.dtype).eps)
+            self._low_precision = True
+        return evolve(expected, values=values, dtype=dtype, eps=max(steps))
+
+    def _dtype_of(self, name: str, truth: Any) -> torch.dtype:
+        if isinstance(truth, Expected) and truth.dtype:
+            return truth.dtype
+        if (given := tensors.tensors(self.inputs).get(name.removeprefix("the gradient of "))) is not None:
+            return given.dtype
+        own: torch.dtype = (truth.values if isinstance(truth, Expected) else truth).dtype
+        wide = own == (torch.complex128 if self.case.dtype.is_complex else torch.float64)
+        return self._dtypes.get(name, self.case.dtype if wide else own)
+
+    @functools.cached_property
+    def _plain_results(self) -> dict[str, Any]:
+        """The reference at the case's own dtype, or nothing if it cannot run there."""
+        try:
+            copies = tensors.copy_tensors(self.inputs, device=self._platform.truth_device)
+            return self._evaluate(self._op.reference, copies) if self._op.reference else {}
+        except Exception:
+            return {}
+
+    @functools.cached_property
+    def _torch_results(self) -> dict[str, Any]:
+        """The `torch` backend's results if they are right themselves, else the plain reference's."""
+        try:
+            if built := self._torch_backend():
+                results = _results(self.bind(built[1], built[0]))
+                if self.compare(results, is_torch=True).passed:
+                    return results
+        except Exception as error:
+            self.case.record("yardstick", f"the plain reference, since torch failed: {describe(error)}")
+        return self._plain_results
+
+    @functools.cached_property
+    def _sensitivities(self) -> dict[str, torch.Tensor]:
+        """How far each true value moves when the inputs do, found by nudging them at random."""
+        if self._op.truth or self._low_precision or self._op.reference is None:
+            return {}
+        truths = {name: each.values for name, each in self.expected.items() if isinstance(each, Expected)}
+        squares = {name: torch.zeros_like(values) for name, values in truths.items() if tensors.is_inexact(values)}
+        for _ in range(_PROBES):
+            nudged = tensors.map_tensors(self._nudged, self._widened())
+            try:
+                results = self._evaluate(self._op.reference, nudged)
+                for name, total in squares.items():
+                    shift = (results[name].detach() - truths[name]) / _PROBE_STEP
+                    _real(total).add_(_real(shift).square())
+            except (
+                Exception
+            ):  # A reference need not accept nudged inputs, such as a matrix that is no longer symmetric.
+                return {}
+        for total in squares.values():
+            _real(total).div_(_PROBES).sqrt_()
+        return squares
+
+    def _nudged(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensors.is_inexact(tensor):
+            return tensor
+        noise = self.case.randn(tensor.shape, dtype=torch.float32, vary=False).to(tensor.device).double()
+        factors = noise.mul_(_PROBE_STEP).add_(1)
+        return tensor * factors if 0 in tensor.stride() else tensor.mul_(factors)
+
+
+def _results(call: Call) -> dict[str, Any]:
+    call.reset()
+    call.run()
+    return {name: each.detach() if torch.is_tensor(each) else each for name, each in call.produced().items()}
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -1,0 +1,141 @@
+"""The ops and implementations that a worker knows: those installed, and those from sources."""
+
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from attrs import evolve
+
+from opbench import plugins
+from opbench.errors import BadInput, OpbenchError, describe
+from opbench.model.codec import from_data, to_json
+from opbench.model.job import Source
+from opbench.model.op import Implementation, Op
+from opbench.worker.case import Case
+
+PLUGIN_LOADER = "plugin"
+
+
+class Supplied(NamedTuple):
+    """An op or implementation, and where it came from."""
+
+    item: Any
+    owner: str
+    source: Source | None = None
+
+
+class Registry:
+    """Ops by name, each with its implementations."""
+
+    def __init__(self, supplied: Iterable[Supplied]) -> None:
+        self.supplied_ops: dict[str, Supplied] = {}
+        self.supplied_implementations: dict[str, dict[tuple[str, str | None], Supplied]] = defaultdict(dict)
+        supplied = list(supplied)
+        shadowed = {each.item.name for each in supplied if isinstance(each.item, Op) and _may_shadow(each.source)}
+        owners: dict[object, str] = {}
+        for each in supplied:
+            item = each.item
+            name = item.name if isinstance(item, Op) else item.op
+            if name in shadowed and each.source is None:
+                continue
+            if isinstance(item, Op):
+                plugins.claim(owners, name, each.owner, f"op {name!r}")
+                self.supplied_ops[name] = each
+            else:
+                key = (item.backend, item.candidate)
+                plugins.claim(owners, (name, key), each.owner, f"backend {item.backend!r} of {name}")
+                self.supplied_implementations[name][key] = each
+        for each in self.supplied_ops.values():
+            self._add_torch_backends(each)
+
+    @property
+    def ops(self) -> dict[str, Op]:
+        return {name: each.item for name, each in self.supplied_ops.items()}
+
+    def op(self, name: str) -> Op:
+        """The op with this name or alias."""
+        ops = self.ops
+        named = ops if name in ops else {alias: op for op in ops.values() for alias in op.aliases} | ops
+        if name not in named:
+            raise BadInput.unknown("op", name, named)
+        return named[name]
+
+    def implementations(self, op: str) -> list[Implementation]:
+        return [each.item for each in self.supplied_implementations[self.op(op).name].values()]
+
+    def implementation(self, op: str, backend: str, candidate: str | None = None) -> Implementation:
+        known = self.supplied_implementations[self.op(op).name]
+        if (backend, candidate) not in known:
+            raise BadInput.unknown(f"backend of {op}", backend, [name for name, _ in known])
+        found: Implementation = known[backend, candidate].item
+        return found
+
+    def _add_torch_backends(self, supplied: Supplied) -> None:
+        op: Op = supplied.item
+        known = self.supplied_implementations[op.name]
+        if ("torch", None) not in known and op.reference:
+            plain = Implementation(op=op.name, backend="torch", build=ReferenceBuild(op.reference))
+            known["torch", None] = supplied._replace(item=plain)
+        if eager := known.get(("torch", None)):
+            build = functools.partial(_build_compiled, eager.item.build)
+            compiled = evolve(eager.item, backend="torch-compile", build=build, by_default=False)
+            known.setdefault(("torch-compile", None), eager._replace(item=compiled))
+
+
+class ReferenceBuild(NamedTuple):
+    """The `build` of a `torch` backend that is just the op's reference."""
+
+    reference: Callable[..., Any]
+
+    def __call__(self, case: Case) -> Callable[..., Any]:
+        return self.reference
+
+
+def registry(sources: Sequence[Source] = ()) -> Registry:
+    """What is installed, with what `sources` supply."""
+    return _registry(tuple(map(to_json, sources)))
+
+
+def installed_plugins() -> tuple[plugins.Loaded, ...]:
+    return (
+        *plugins.load_group("ops", "ops", "implementations"),
+        *plugins.load_group("vendors", "implementations", "platforms"),
+    )
+
+
+@functools.lru_cache(maxsize=32)
+def _registry(sources: tuple[str, ...]) -> Registry:
+    installed = [
+        Supplied(item, plugin.owner)
+        for plugin in installed_plugins()
+        for kind in ("ops", "implementations")
+        for item in plugin.supplied.get(kind, ())
+    ]
+    return Registry([*installed, *(each for source in dict.fromkeys(sources) for each in _load(source))])
+
+
+@functools.cache
+def _load(described: str) -> list[Supplied]:
+    source = from_data(json.loads(described), Source)
+    owner = source.files[0] if source.files else f"the {source.loader} loader"
+    try:
+        items = list(plugins.extension("loaders", source.loader).load(source))
+    except OpbenchError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise BadInput(f"{owner} failed to load: {describe(error)}") from error
+    if odd := [item for item in items if not isinstance(item, Op | Implementation)]:
+        raise BadInput(f"{owner} gave a {type(odd[0]).__name__}, which is neither an Op nor an Implementation")
+    return [Supplied(item, owner, source) for item in items]
+
+
+def _may_shadow(source: Source | None) -> bool:
+    """A kernel file called softmax.py is not a second plugin claiming the op `softmax`."""
+    return source is not None and source.loader != PLUGIN_LOADER
+
+
+def _build_compiled(build: Callable[[Case], Callable[..., Any]], case: Case) -> Callable[..., Any]:
+    return torch.compile(build(case), dynamic=False)

@@ -1,0 +1,211 @@
+"""The one timing loop."""
+
+import contextlib
+import gc
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from statistics import median
+
+from opbench import stats
+from opbench.model.result import Timing
+from opbench.model.settings import Settings
+from opbench.model.summary import PRECISION, sample_flags, with_samples
+from opbench.worker.platform import Platform, Telemetry
+from opbench.worker.timers import Action, Sample
+
+_WARMUP_CALLS = 5
+_WARMUP_SECONDS = 0.01
+_ENOUGH_SAMPLES = 20
+"""Fewer settle a median too, but only slow calls may stop there: a rare slow call would be missed."""
+_DEFAULT_BUDGET_SECONDS = 0.3
+_DEFAULT_MOST_SAMPLES = 200
+_TURN_SECONDS = 0.008
+_SAMPLES_A_SHARED_TURN = 10
+_HOT_CALL_US = 250
+_LONGEST_REST_SECONDS = 0.25
+
+
+class Series:
+    """The samples of one callable.
+
+    `turn` wraps every use of it. It may swallow an exception, after which the series is left out.
+    """
+
+    def __init__(
+        self,
+        platform: Platform,
+        settings: Settings,
+        call: Action,
+        reset: Action = lambda: None,
+        turn: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        assert settings.scope is not None
+        self._platform, self._settings, self._call, self._reset, self._turn = platform, settings, call, reset, turn
+        self._timer = platform.timer(settings.scope)
+        self._samples: list[Sample] = []
+        self._telemetry: list[Telemetry] = []
+        self._host_us: list[float] = []
+        self._peak_memory: int | None = None
+        self._spent = 0.0
+        self._cost = 0.0
+        self.failed = False
+
+    def warm_up(self) -> None:
+        """Also measures what a call costs the host, which must be done with tracing off."""
+        fixed = self._settings.warmup
+        with self._guarded():
+            started = time.perf_counter()
+            for index in range(_WARMUP_CALLS if fixed is None else fixed):
+                self._reset()
+                self._platform.synchronize()
+                begun = time.perf_counter()
+                if index == 0:
+                    self._peak_memory = self._platform.peak_memory(self._call)
+                else:
+                    self._call()
+                    self._host_us.append(1e6 * (time.perf_counter() - begun))
+                self._platform.synchronize()
+                self._cost = time.perf_counter() - begun
+                if fixed is None and index and time.perf_counter() - started > _WARMUP_SECONDS:
+                    break
+
+    def heat_up(self) -> None:
+        """Calls back to back for `sustain` seconds."""
+        end = time.perf_counter() + (self._settings.sustain or 0)
+        with self._guarded():
+            while time.perf_counter() < end:
+                for _ in range(math.ceil(_TURN_SECONDS / max(self._cost, 1e-4))):
+                    self._reset()
+                    self._call()
+                self._platform.synchronize()
+
+    def take_turn(self, *, shared: bool) -> None:
+        count = self._turn_size(shared)
+        with self._guarded():
+            if not self._telemetry:
+                self._telemetry.append(self._platform.telemetry())
+            started = time.perf_counter()
+            taken = self._timer.sample(self._prepare, self._call, count)
+            elapsed = time.perf_counter() - started
+            self._samples += taken
+            self._spent += elapsed
+            self._cost = elapsed / count
+            busy_us = sum(sample.microseconds for sample in taken)
+            if self._platform.asynchronous and busy_us > _HOT_CALL_US * count:
+                self._telemetry.append(self._platform.telemetry())
+                if not self._settings.sustain:
+                    # The next turn, perhaps a rival's, must not inherit this one's heat.
+                    time.sleep(min(busy_us / 1e6, _LONGEST_REST_SECONDS))
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether it may take no more turns."""
+        settings, count = self._settings, len(self._samples)
+        if self.failed or settings.repeat:
+            return self.failed or count >= (settings.repeat or 0)
+        if settings.budget is None and count >= _DEFAULT_MOST_SAMPLES:
+            return True
+        return count >= stats.FEWEST_SAMPLES and self._spent >= (settings.budget or _DEFAULT_BUDGET_SECONDS)
+
+    @property
+    def satisfied(self) -> bool:
+        """Whether it needs no more turns."""
+        if self.exhausted or self._settings.repeat or len(self._samples) < _ENOUGH_SAMPLES:
+            return self.exhausted
+        return stats.is_settled(self._times(), within=PRECISION, tick=self._timer.tick_us)
+
+    def timing(self) -> Timing | None:
+        """The summary, or `None` if the calls gave the device nothing to do."""
+        samples, settings = self._samples, self._settings
+        if all(sample.kernels == () for sample in samples):
+            return None
+        launches = Counter(name for sample in samples for name in sample.kernels or ())
+        telemetry = [*self._telemetry, self._platform.telemetry()]
+        reasons = [each.throttle for each in telemetry if each.throttle is not None]
+        throttle = tuple(sorted({reason for each in reasons for reason in each})) if reasons else None
+        host_us = round(median(self._host_us), 3) if self._host_us and self._platform.asynchronous else None
+        synchronizing = any(sample.synchronizing for sample in samples)
+        conditions = {
+            "throttled": bool(throttle),
+            "synchronizing": synchronizing,
+            "host_bound": settings.scope == "kernel_only"
+            and not synchronizing
+            and (host_us or 0) > median(self._times()),
+        }
+        timing = Timing(
+            scope=settings.scope,
+            timer=self._timer.name,
+            cache=settings.cache,
+            host_us=host_us,
+            tick_us=self._timer.tick_us,
+            kernels=None if samples[0].kernels is None else {name: n / len(samples) for name, n in launches.items()},
+            peak_memory_bytes=self._peak_memory,
+            clock_start_mhz=telemetry[0].clock_mhz,
+            clock_end_mhz=telemetry[-1].clock_mhz,
+            throttle=throttle,
+            flags=(*sample_flags(self._times(), self._timer.tick_us), *(flag for flag, on in conditions.items() if on)),
+        )
+        return with_samples(timing, [self._times()])
+
+    def _prepare(self) -> None:
+        self._reset()
+        if self._settings.cache == "cold":
+            self._platform.clear_cache()
+
+    def _times(self) -> list[float]:
+        return [sample.microseconds for sample in self._samples]
+
+    def _turn_size(self, shared: bool) -> int:
+        most = _SAMPLES_A_SHARED_TURN if shared else _ENOUGH_SAMPLES
+        size = self._timer.batch or most
+        size = min(
+            size, max(1, int((_DEFAULT_BUDGET_SECONDS if self._timer.batch else _TURN_SECONDS) / max(self._cost, 1e-9)))
+        )
+        if self._timer.batch:
+            size = max(size, stats.FEWEST_SAMPLES)
+        return min(size, self._settings.repeat - len(self._samples)) if self._settings.repeat else size
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        earlier, self.failed = self.failed, True
+        with self._turn():
+            yield
+            self.failed = earlier
+
+
+def sample_together(rivals: Sequence[Series], settings: Settings) -> None:
+    """Samples in turns until every series is satisfied, so that drift hits them alike."""
+    with _no_collection():
+        for series in rivals:
+            series.warm_up()
+        if not settings.sustain:
+            _take_turns(rivals)
+            return
+        # A steady state is a backend's own, so here each runs alone.
+        for series in rivals:
+            if not series.failed:
+                series.heat_up()
+                _take_turns([series])
+
+
+def _take_turns(rivals: Sequence[Series]) -> None:
+    order = list(rivals)
+    while not all(series.satisfied for series in order):
+        for series in order:
+            if not series.exhausted:
+                series.take_turn(shared=len(order) > 1)
+        order.reverse()  # Going first must not be an advantage.
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

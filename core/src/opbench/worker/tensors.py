@@ -1,0 +1,124 @@
+"""Nestings of tensors and plain values: naming, copying and poisoning their parts."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+_INTEGER_POISON = 0x5A
+_WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
+
+
+def leaves(tree: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Everything that is not a container, with a name such as `output[1]`."""
+    if isinstance(tree, Mapping):
+        for key, item in tree.items():
+            yield from leaves(item, f"{name}.{key}" if name else str(key))
+    elif isinstance(tree, list | tuple):
+        for index, item in enumerate(tree):
+            yield from leaves(item, f"{name}[{index}]")
+    else:
+        yield name, tree
+
+
+def tensors(tree: Any, name: str = "") -> dict[str, torch.Tensor]:
+    return {path: leaf for path, leaf in leaves(tree, name) if isinstance(leaf, torch.Tensor)}
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    if isinstance(tree, torch.Tensor):
+        return change(tree)
+    if not tensors(tree):
+        return tree
+    if isinstance(tree, Mapping):
+        return {key: map_tensors(change, item) for key, item in tree.items()}
+    items = [map_tensors(change, item) for item in tree]
+    return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def widest(tensor: torch.Tensor) -> torch.dtype:
+    """float64, complex128, or the tensor's own dtype if its values are exact."""
+    return torch.complex128 if tensor.is_complex() else torch.float64 if tensor.is_floating_point() else tensor.dtype
+
+
+def copy_tensors(tree: Any, *, widen: bool = False, device: torch.device | str | None = None) -> Any:
+    """Copies that keep strides, offsets and shared memory. `widen` makes them float64."""
+    copied: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.detach()
+        dtype = widest(tensor) if widen else tensor.dtype
+        if not _is_plain(tensor):
+            return tensor.to(device or tensor.device).to(dtype, copy=True)
+        key = (tensor.untyped_storage().data_ptr(), tensor.dtype)
+        if key not in copied:
+            copied[key] = _whole(tensor).to(device or tensor.device).to(dtype, copy=True)
+        return copied[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+
+    return map_tensors(copy, tree)
+
+
+def restore(tensor: torch.Tensor, original: torch.Tensor) -> None:
+    """Makes a copy from `copy_tensors` equal its original again, in shape too."""
+    with torch.no_grad():
+        if (tensor.shape, tensor.stride()) != (original.shape, original.stride()):
+            tensor.set_(copy_tensors(original))
+        elif _is_plain(original) and 0 in original.stride():
+            _whole(tensor).copy_(_whole(original))
+        else:
+            tensor.copy_(original)
+
+
+def is_unchanged(tensor: torch.Tensor, original: torch.Tensor) -> bool:
+    """Whether a copy from `copy_tensors` still has its original's layout and bits."""
+    if (tensor.shape, tensor.dtype) != (original.shape, original.dtype):
+        return False
+    if not _is_plain(original):
+        return torch.equal(tensor.to_dense().nan_to_num(), original.to_dense().nan_to_num())
+    return tensor.stride() == original.stride() and torch.equal(_bits(tensor), _bits(original))
+
+
+def surroundings_are_unchanged(views: list[torch.Tensor], original: torch.Tensor) -> bool:
+    """Whether the memory under `views`, but outside all of them, still equals that under `original`."""
+    size = original.untyped_storage().nbytes() if _is_plain(original) else 0
+    if size <= original.numel() * original.element_size() or views[0].untyped_storage().nbytes() != size:
+        return True
+    changed = _bits(_whole(views[0])) != _bits(_whole(original))
+    changed = changed.view(len(changed), -1).any(1)
+    for view in views:
+        changed.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(False)
+    return not changed.any()
+
+
+def address(tensor: torch.Tensor) -> int:
+    """Equal for views of the same memory."""
+    return tensor.untyped_storage().data_ptr() if _is_plain(tensor) else id(tensor)
+
+
+def poison(tensor: torch.Tensor) -> None:
+    """Fills a tensor with what no kernel computes, so that an element left unwritten shows."""
+    if _is_plain(tensor):
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            if is_inexact(tensor):
+                _bits(tensor.data).fill_(-1 if tensor.element_size() > 1 else 0xFF)
+            else:
+                tensor.data.fill_(_INTEGER_POISON)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return ordinary and tensor.numel() > 0 and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """As integers, so that NaN equals itself."""
+    real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    return real.view(next(word for word in _WORDS if word.itemsize == real.element_size()))

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: the platform and its timers, `.cu` files, and CUDA kernels."""

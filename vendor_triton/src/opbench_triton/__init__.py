@@ -1,0 +1,1 @@
+"""Triton kernels, a subpackage for each op pack. Triton is imported only when one is built."""
