@@ -1,0 +1,139 @@
+"""The backward pass. With n the normalised row and g = dy · weight, dx = (g − mean(g) − n · mean(g · n)) · scale.
+
+A persistent grid writes dx and keeps its share of the weight's and bias's gradients in registers. A small second
+kernel adds the shares up, in a fixed order.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+from opbench_triton.rounding import store_rounded
+from opbench_triton.tiling import Tiling, ceil_div, clamp, multiprocessors, power_of_two
+
+_WIDEST_TILE = 8192
+
+
+@functools.cache
+def choose_tiling(cols: int, itemsize: int) -> Tiling:
+    width = power_of_two(cols)
+    if width > _WIDEST_TILE:
+        return Tiling(rows=1, cols=4096, warps=8, stages=3, residents=2)
+    if width == _WIDEST_TILE:
+        return Tiling(rows=1, cols=width, warps=16, stages=3 if itemsize == 2 else 2)
+    return Tiling(rows=4096 // width, cols=width, warps=8, stages=3, residents=2)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gradients(
+    dy: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    means: tl.tensor,
+    scales: tl.tensor,
+    projections: tl.tensor,
+    dx: tl.tensor,
+    shares: tl.tensor,
+    rows: tl.int64,
+    COLS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """`projections` holds each row's mean(g · n) and mean(g) where a tile is narrower than a row."""
+    col_tiles: tl.constexpr = (COLS + TILE_COLS - 1) // TILE_COLS
+    share, share_count = tl.program_id(0) // col_tiles, tl.num_programs(0) // col_tiles
+    col = tl.program_id(0) % col_tiles * TILE_COLS + tl.arange(0, TILE_COLS)[None, :]
+    weights = tl.load(weight + col, col < COLS, other=0.0)
+    dweight, dbias = tl.zeros([TILE_ROWS, TILE_COLS], tl.float32), tl.zeros([TILE_ROWS, TILE_COLS], tl.float32)
+    for first in tl.range(share.to(tl.int64) * TILE_ROWS, rows, share_count * TILE_ROWS, num_stages=STAGES):
+        row = first + tl.arange(0, TILE_ROWS)[:, None]
+        inside = (row < rows) & (col < COLS)
+        normal = tl.load(x + row * COLS + col, inside, other=0.0, eviction_policy="evict_first").to(tl.float32)
+        incoming = tl.load(dy + row * COLS + col, inside, other=0.0, eviction_policy="evict_first").to(tl.float32)
+        scale = tl.load(scales + row, row < rows, other=0.0)
+        if means is not None:
+            normal -= tl.load(means + row, row < rows, other=0.0)
+        normal *= scale
+        dweight += incoming * normal
+        dbias += incoming
+        weighted = incoming * weights.to(tl.float32)
+        if projections is not None:
+            along, level = tl.load(projections + 2 * row, row < rows), tl.load(projections + 2 * row + 1, row < rows)
+        elif means is not None:
+            # Joined, the two sums share one exchange between warps.
+            along, level = tl.split(tl.sum(tl.join(weighted * normal, weighted), 1, keep_dims=True) / COLS)
+        else:
+            along, level = tl.sum(weighted * normal, 1, keep_dims=True) / COLS, 0.0
+        store_rounded(dx + row * COLS + col, (weighted - level - normal * along) * scale, inside)
+    shares += share.to(tl.int64) * COLS + col
+    tl.store(shares, tl.sum(dweight, 0, keep_dims=True), col < COLS)
+    if means is not None:
+        tl.store(shares + share_count.to(tl.int64) * COLS, tl.sum(dbias, 0, keep_dims=True), col < COLS)
+
+
+@triton.jit
+def project_long_rows(
+    dy: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    means: tl.tensor,
+    scales: tl.tensor,
+    projections: tl.tensor,
+    COLS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    mean = 0.0 if means is None else tl.load(means + row)
+    along, level = tl.zeros([TILE_COLS], tl.float32), tl.zeros([TILE_COLS], tl.float32)
+    for start in range(0, COLS, TILE_COLS):
+        col = start + tl.arange(0, TILE_COLS)
+        weighted = tl.load(dy + row * COLS + col, col < COLS, other=0.0).to(tl.float32)
+        weighted *= tl.load(weight + col, col < COLS, other=0.0).to(tl.float32)
+        along += weighted * (tl.load(x + row * COLS + col, col < COLS, other=0.0).to(tl.float32) - mean)
+        level += weighted
+    tl.store(projections + 2 * row, tl.sum(along) * tl.load(scales + row) / COLS)
+    tl.store(projections + 2 * row + 1, 0.0 if means is None else tl.sum(level) / COLS)
+
+
+@triton.jit(do_not_specialize=["count"])
+def add_shares(
+    shares: tl.tensor,
+    totals: tl.tensor,
+    count: int,
+    COLS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+) -> None:
+    """Sums [vectors, count, COLS] over its middle axis, which one tile covers."""
+    vector = tl.program_id(1).to(tl.int64)
+    col = tl.program_id(0) * TILE_COLS + tl.arange(0, TILE_COLS)
+    share = tl.arange(0, TILE_ROWS)[:, None]
+    values = tl.load(shares + (vector * count + share) * COLS + col, (share < count) & (col < COLS), other=0.0)
+    store_rounded(totals + vector * COLS + col, tl.sum(values, 0), col < COLS)
+
+
+def backward(
+    dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, means: torch.Tensor | None, scales: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """The gradients of x, the weight and, where there are `means`, the bias."""
+    rows, cols = x.shape
+    tile = choose_tiling(cols, x.itemsize)
+    col_tiles = ceil_div(cols, tile.cols)
+    most_shares = max(multiprocessors(x.device) * tile.residents // col_tiles, 1)
+    count = clamp(ceil_div(rows, tile.rows), 1, most_shares)
+    vectors = 1 if means is None else 2
+    dx, totals, shares = torch.empty_like(x), weight.new_empty(vectors, cols), scales.new_empty(vectors, count, cols)
+    saved = (dy, x, weight, means, scales)
+    projections = scales.new_empty(rows, 2) if col_tiles > 1 else None
+    if projections is not None:
+        project_long_rows[rows,](*saved, projections, cols, tile.cols, num_warps=tile.warps)
+    gradients[count * col_tiles,](
+        *saved, projections, dx, shares, rows, cols, tile.rows, tile.cols, tile.stages, num_warps=tile.warps
+    )
+    height = power_of_two(most_shares)
+    width = clamp(power_of_two(cols // 256), 8, max(8192 // height, 8))
+    add_shares[ceil_div(cols, width), vectors](shares, totals, count, cols, height, width, num_warps=8)
+    return dx, totals[0], None if means is None else totals[1]

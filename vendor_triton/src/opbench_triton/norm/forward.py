@@ -1,0 +1,123 @@
+"""The forward pass: one read and one write of the matrix, or two reads where a row outgrows the registers."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+from opbench_triton.rounding import store_rounded
+from opbench_triton.tiling import Tiling, ceil_div, clamp, power_of_two
+
+_WIDEST_TILE = 32768  # As fp32, half of a multiprocessor's registers.
+
+
+@functools.cache
+def choose_tiling(cols: int, itemsize: int) -> Tiling:
+    width = power_of_two(cols)
+    if width > _WIDEST_TILE:
+        return Tiling(rows=1, cols=16384, warps=32)
+    rows = max(4096 // (width * itemsize), 1)
+    return Tiling(rows, width, warps=clamp(width // 512, 4, 16))
+
+
+# The width is a constant of each kernel, so that loads are as wide as the rows' alignment allows.
+@triton.jit(do_not_specialize=["rows"])
+def whole_rows(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    means: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.int64,
+    eps: float,
+    COLS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    col = tl.arange(0, TILE_COLS)[None, :]
+    inside = (row < rows) & (col < COLS)
+    values = tl.load(x + row * COLS + col, inside, other=0.0, eviction_policy="evict_first").to(tl.float32)
+    if bias is not None:
+        mean = tl.sum(values, 1, keep_dims=True) / COLS
+        values = tl.where(col < COLS, values - mean, 0.0)
+        if means is not None:
+            tl.store(means + row, mean, row < rows)
+    scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / COLS + eps)
+    if scales is not None:
+        tl.store(scales + row, scale, row < rows)
+    store_rounded(y + row * COLS + col, _affine(values * scale, weight, bias, col, col < COLS), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def long_rows(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    means: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.int64,
+    eps: float,
+    COLS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+) -> None:
+    tl.static_assert(TILE_ROWS == 1 and TILE_COLS < COLS)
+    row = tl.program_id(0).to(tl.int64)
+    x += row * COLS
+    y += row * COLS
+    lane = tl.arange(0, TILE_COLS)
+    # Sums are taken about the first tile's mean, so that a large common offset does not cancel the variance.
+    mean = 0.0 if bias is None else tl.sum(tl.load(x + lane).to(tl.float32)) / TILE_COLS
+    sums, squares = tl.zeros([TILE_COLS], tl.float32), tl.zeros([TILE_COLS], tl.float32)
+    for start in range(0, COLS, TILE_COLS):
+        col = start + lane
+        values = tl.load(x + col, col < COLS, eviction_policy="evict_last").to(tl.float32)
+        values = tl.where(col < COLS, values - mean, 0.0)
+        sums += values
+        squares += values * values
+    variance = tl.sum(squares) / COLS
+    if bias is not None:
+        shift = tl.sum(sums) / COLS
+        mean += shift
+        variance = tl.maximum(variance - shift * shift, 0.0)
+        if means is not None:
+            tl.store(means + row, mean)
+    scale = tl.rsqrt(variance + eps)
+    if scales is not None:
+        tl.store(scales + row, scale)
+    # Backwards, since the end of the row is likeliest still to be in L2.
+    for done in range(0, COLS, TILE_COLS):
+        col = (COLS - 1) // TILE_COLS * TILE_COLS - done + lane
+        values = tl.load(x + col, col < COLS, eviction_policy="evict_first").to(tl.float32)
+        store_rounded(y + col, _affine((values - mean) * scale, weight, bias, col, col < COLS), col < COLS)
+
+
+@triton.jit
+def _affine(normal: tl.tensor, weight: tl.tensor, bias: tl.tensor, col: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    scaled = normal * tl.load(weight + col, mask).to(tl.float32)
+    if bias is not None:
+        scaled += tl.load(bias + col, mask).to(tl.float32)
+    return scaled
+
+
+def forward(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    eps: float,
+    means: torch.Tensor | None = None,
+    scales: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Fills `means` and `scales`, where given, with each row's mean and 1 / √(variance + eps)."""
+    rows, cols = x.shape
+    y = torch.empty_like(x)
+    tile = choose_tiling(cols, x.itemsize)
+    kernel = whole_rows if cols <= tile.cols else long_rows
+    kernel[ceil_div(rows, tile.rows),](
+        x, weight, bias, y, means, scales, rows, eps, cols, tile.rows, tile.cols, num_warps=tile.warps
+    )
+    return y

@@ -1,0 +1,36 @@
+"""Both norms as one differentiable function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opbench import Case
+from opbench_triton.norm.backward import backward
+from opbench_triton.norm.forward import forward
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float) -> torch.Tensor:
+        scale = x.new_empty(len(x), dtype=torch.float32)
+        mean = None if bias is None else torch.empty_like(scale)
+        ctx.save_for_backward(x, weight, mean, scale)
+        return forward(x, weight, bias, eps, mean, scale)
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return *backward(dy.contiguous(), *ctx.saved_tensors), None
+
+
+def norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, eps: float) -> torch.Tensor:
+    """Layer norm of a matrix if there is a bias, else RMS norm."""
+    tensors = (x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous())
+    if any(each is not None and each.requires_grad for each in tensors):
+        y: torch.Tensor = _Norm.apply(*tensors, eps)
+        return y
+    return forward(*tensors, eps)
+
+
+def build(case: Case) -> Callable[..., torch.Tensor]:
+    return norm
