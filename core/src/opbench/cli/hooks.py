@@ -1,14 +1,14 @@
-"""Registers the commands that run kernels. Their modules import little until they are called."""
+"""Registers the built-in commands. Their modules import little until they are called."""
 
 from collections.abc import Iterator
 
 import click
 
-from opbench.cli import calibrate, doctor, listing, run
+from opbench.cli import calibrate, doctor, importing, listing, run
 from opbench.hookspecs import hookimpl
 
 
 @hookimpl
 def opbench_commands() -> Iterator[click.Command]:
-    for module in (run, listing, doctor, calibrate):
+    for module in (run, listing, doctor, calibrate, importing):
         yield module.command

@@ -1,0 +1,25 @@
+"""The flags of the commands that read results."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opbench.cli.options import Command
+
+PATH = click.Path(path_type=Path)
+
+report_dir_option = click.option(
+    "--report-dir", "report_dirs", multiple=True, type=PATH, metavar="DIR", help="Another way to name a run folder."
+)
+
+
+def set_option(description: str) -> Callable[[Command], Command]:
+    return click.option("--set", "keys", multiple=True, metavar="KEY=VALUE", callback=_keys, help=description)
+
+
+def _keys(_context: click.Context, _option: click.Parameter, assignments: tuple[str, ...]) -> dict[str, list[Any]]:
+    from opbench.sweep.syntax import parse_keys
+
+    return parse_keys(assignments)

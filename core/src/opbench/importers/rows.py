@@ -1,0 +1,71 @@
+"""What all imported rows have in common."""
+
+import contextlib
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from attrs import evolve
+
+from opbench.errors import BadInput, quoted
+from opbench.model.dtypes import dtype_name
+from opbench.model.result import Result
+from opbench.model.settings import Settings
+from opbench.store.files import read_text
+
+LARGEST_BYTES = 256 * 2**20
+UNSAID = Settings(scope=None, cache=None, sustain=None, sealed=None, seed=None)
+
+_ORIGIN = "imported_from"
+_HEAD_BYTES = 2**16
+
+
+def imported(row: Result, importer: str) -> Result:
+    """The row, marked as another tool's. Whatever that tool checked, opbench did not."""
+    flags = tuple(dict.fromkeys((*row.flags, "unchecked"))) if row.status == "ok" else row.flags
+    return evolve(row, check=None, flags=flags, extra={_ORIGIN: importer, **row.extra})
+
+
+def is_imported(row: Result) -> bool:
+    return _ORIGIN in row.extra
+
+
+def head(path: Path, *suffixes: str) -> str:
+    """Enough of a file to tell whose it is by its ASCII words, or nothing if its name ends otherwise."""
+    if path.suffix.lower() not in suffixes:
+        return ""
+    try:
+        with path.open("rb") as file:
+            return file.read(_HEAD_BYTES).replace(b"\0", b"").decode("latin-1")
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_json(path: Path) -> Any:
+    text = read_text(path, limit=LARGEST_BYTES)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is damaged: {error}") from None
+
+
+def figure(record: Mapping[str, Any], key: str) -> float | None:
+    """A figure that cannot be negative, or `None` if it is absent. Raises ValueError for anything else."""
+    value = record.get(key)
+    if value is None or value == "":
+        return None
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, bool) and math.isfinite(number := float(value)) and number >= 0:
+            return number
+    raise ValueError(f"{key} must be a number from 0 up, not {quoted(value)}")
+
+
+def case_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments under their own names, with dtypes spelled as opbench stores them where it knows them."""
+    case = dict(arguments)
+    for name in [name for name in case if name.endswith("dtype")]:
+        with contextlib.suppress(BadInput):
+            case[name] = dtype_name(case[name])
+    return case

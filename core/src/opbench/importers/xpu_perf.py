@@ -1,0 +1,100 @@
+"""The result lines of xpu-perf, and the lines, baselines and reports of MindIE-SD, which builds on it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from attrs import evolve
+
+from opbench.errors import BadInput
+from opbench.importers.rows import LARGEST_BYTES, UNSAID, case_of, figure, head, read_json
+from opbench.logs import log
+from opbench.model.codec import from_data, plain, to_data
+from opbench.model.device import ANY_DTYPE
+from opbench.model.result import Result, Timing, Work
+from opbench.store.files import read_text
+from opbench.sweep.values import guess
+
+_LATENCY = "latency(us)"
+_NOT_OF_THE_CASE = ("arg_type", "peak_flops", "peak_bw", "timeout", "seed", "func")
+_MINDIE_TARGETS = {"MFU": "reported_mfu", "MBU": "reported_mbu", "actual_sparsity": "actual_sparsity"}
+
+# Both time calls back to back with no flush. A host clock around them is none of opbench's scopes.
+_XPU_PERF_TIMING = Timing(scope="device_e2e_no_h2d_d2h", timer="xpu-perf events", cache="warm")
+_MINDIE_TIMING = Timing(scope=None, timer="mindie-sd host clock", cache="warm")
+
+
+def recognises_lines(path: Path) -> bool:
+    text = head(path, ".jsonl")
+    return '"op_name"' in text and '"targets"' in text
+
+
+def read_lines(path: Path) -> Iterator[Result]:
+    for number, line in enumerate(read_text(path, limit=LARGEST_BYTES).split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            yield _line(json.loads(line))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            log.warning(f"{path}:{number}: skipped a line that is torn or is not xpu-perf's ({error})")
+
+
+def recognises_slots(path: Path) -> bool:
+    text = head(path, ".json")
+    return "|" in text and "=" in text and f'"{_LATENCY}"' in text
+
+
+def read_slots(path: Path) -> Iterator[Result]:
+    """A baseline, which is named after its op, or a report's JSON, which holds a baseline for each op."""
+    document = read_json(path)
+    try:
+        whole = "ops" in document
+        peaks = {key: value for key, value in document.get("env", {}).items() if key in ("peak_flops", "peak_bw")}
+        for op, slots in (document["ops"] if whole else {path.stem: document}).items():
+            for slot, targets in slots.items():
+                arguments = dict(part.split("=", 1) for part in slot.split("|"))
+                yield _row(op, "NPU", None, arguments | peaks, targets, _MINDIE_TIMING)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise BadInput(f"{path} is not a baseline or report as MindIE-SD writes them: {error}") from None
+
+
+def _line(record: Mapping[str, Any]) -> Result:
+    targets = record["targets"] or {}
+    mindie = targets.get("kernels") == {} or not targets.keys().isdisjoint((*_MINDIE_TARGETS, "executed_path"))
+    timing = _MINDIE_TIMING if mindie else _XPU_PERF_TIMING
+    return _row(record["op_name"], record["provider"], record.get("sku_name"), record["arguments"], targets, timing)
+
+
+def _row(
+    op: str, backend: str, device: str | None, arguments: Mapping[str, Any], targets: Mapping[str, Any], timing: Timing
+) -> Result:
+    latency, peak_flops, seed = figure(targets, _LATENCY), figure(arguments, "peak_flops"), figure(arguments, "seed")
+    counts = [figure(targets, key) for key in ("calc_flops", "read_bytes(B)", "write_bytes(B)")]
+    # Workloads in CSV form leave their numbers as text.
+    case = case_of({key: guess(key, value) for key, value in arguments.items() if key not in _NOT_OF_THE_CASE})
+    path = targets.get("executed_path")
+    row = Result(
+        op=op,
+        case=case,
+        mode="fwd",
+        backend=backend,
+        resolved_backend=f"{backend} ({path})" if "fallback" in str(path) else backend,
+        label=arguments.get("func") or None,
+        device=device,
+        settings=evolve(
+            UNSAID,
+            scope=timing.scope,
+            cache=timing.cache,
+            seed=None if seed is None else int(seed),
+            peak_flops={ANY_DTYPE: peak_flops} if peak_flops else None,
+            peak_bw=figure(arguments, "peak_bw") or None,
+        ),
+        status="ok" if latency else "error",
+        reason=None if latency else "the file has no latency for this case",
+        timing=evolve(timing, mean_us=latency) if latency else None,
+        work=Work(flops=counts[0], read_bytes=counts[1], write_bytes=counts[2]) if any(counts) else None,
+        extra={ours: plain(targets[theirs]) for theirs, ours in _MINDIE_TARGETS.items() if theirs in targets}
+        | ({"executed_path": path} if path else {}),
+    )
+    return from_data(to_data(row), Result)  # Refuses a field of the wrong type.
