@@ -1,0 +1,90 @@
+"""The legal cases of the attention ops, and their presets."""
+
+from typing import Any
+
+from opbench import BadCase
+from opbench.model.op import Template
+
+SHAPE = {"batch_size": 1, "num_heads": 32, "num_kv_heads": None, "q_len": 1024, "kv_len": None, "head_dim": 128}
+
+_SIZES = "batch_size.num_heads.num_kv_heads.q_len.kv_len.head_dim"
+_MODELS: dict[str, list[Template]] = {
+    "wan2.2-720p": [{"num_heads": 40, "q_len": 75600}],
+    "flux": [{"num_heads": 24, "q_len": 4608}],
+    "qwen-image": [{"num_heads": 24, "q_len": 16896}],
+}
+_EMPTY = [[0, 2, 2, 5, 5, 64], [1, 2, 2, 0, 5, 64], [1, 2, 1, 5, 0, 64]]
+
+DENSE_PRESETS: dict[str, list[Template]] = {
+    "smoke": [
+        {_SIZES: [2, 2, 2, 37, 37, 32]},
+        {_SIZES: [1, 4, 2, 70, 133, 64], "causal": "bottom_right"},
+        {_SIZES: [3, 2, 1, 45, 45, 40], "causal": True, "mask": "key_prefix"},
+    ],
+    "standard": [
+        {_SIZES: [2, 16, 16, 8192, 8192, 128], "causal": [False, True]},
+        {_SIZES: [4, 32, 8, 2048, 2048, 128], "causal": True},
+        {_SIZES: [8, 16, 16, 1024, 1024, 64]},
+    ],
+    "odd": [
+        {
+            _SIZES: [
+                *_EMPTY,
+                [1, 1, 1, 1, 1, 64],
+                [2, 3, 3, 129, 1000, 80],
+                [1, 2, 1, 100, 77, 256],
+                [2, 2, 2, 33, 9, 7],
+            ]
+        },
+        {_SIZES: [[2, 6, 2, 130, 515, 128], [1, 2, 2, 515, 130, 128]], "causal": [True, "bottom_right"]},
+        {_SIZES: [3, 8, 2, 1, 4099, 128], "causal": "bottom_right"},
+        {_SIZES: [5, 2, 1, 300, 300, 64], "mask.causal": [["key_prefix", False], ["key_prefix", True]]},
+        {_SIZES: [5, 2, 1, 300, 300, 64], "mask": "causal_valid"},
+    ],
+    **_MODELS,
+}
+SPARSE_PRESETS: dict[str, list[Template]] = {
+    "smoke": [
+        {_SIZES: [1, 2, 2, 150, 150, 32], "block_size": 32, "sparsity": 0.5},
+        {_SIZES: [2, 4, 2, 70, 133, 64], "block_size": 16, "causal": "bottom_right"},
+    ],
+    "standard": [{_SIZES: [2, 16, 16, 8192, 8192, 128], "sparsity": [0.8, 0.95]}],
+    "odd": [
+        {_SIZES: [*_EMPTY, [1, 1, 1, 1, 1, 64], [2, 3, 3, 129, 1000, 80]]},
+        {_SIZES: [2, 6, 2, 700, 1100, 128], "causal": [False, True, "bottom_right"], "sparsity": 0.5},
+        {_SIZES: [1, 2, 2, 1030, 1030, 64], "block_size.sparsity": [[64, 0], [256, 0.6], [48, 1]]},
+    ],
+    **_MODELS,
+}
+
+
+def resolve(params: dict[str, Any]) -> dict[str, Any]:
+    params = _with_cache(params) if params.get("cache_len") is not None else dict(params)
+    for derived, source in (("num_kv_heads", "num_heads"), ("kv_len", "q_len")):
+        params[derived] = params[source] if params[derived] is None else _count(params, derived)
+    for name in ("num_heads", "num_kv_heads", "head_dim", "block_size"):
+        if params.get(name, 1) < 1:
+            raise BadCase(f"{name} must be 1 or more")
+    if params["num_heads"] % params["num_kv_heads"]:
+        raise BadCase(f"num_kv_heads ({params['num_kv_heads']}) must divide num_heads ({params['num_heads']})")
+    if params.get("mask") == "causal_valid" and params["q_len"] != params["kv_len"]:
+        raise BadCase(f"mask=causal_valid needs kv_len ({params['kv_len']}) to equal q_len ({params['q_len']})")
+    if not 0 <= params.get("sparsity", 0) <= 1:
+        raise BadCase(f"sparsity must be from 0 to 1, not {params['sparsity']}")
+    return params
+
+
+def _with_cache(params: dict[str, Any]) -> dict[str, Any]:
+    """`cache_len` is short for the two parameters that it sets, and rows store only those."""
+    kv_len = _count(params, "cache_len") + params["q_len"]
+    if params["kv_len"] not in (None, kv_len):
+        raise BadCase(f"kv_len ({params['kv_len']}) must equal cache_len + q_len ({kv_len}); set only one of them")
+    return {**params, "kv_len": kv_len, "causal": "bottom_right", "cache_len": None}
+
+
+def _count(params: dict[str, Any], name: str) -> int:
+    """A parameter whose default is derived arrives untyped."""
+    value = params[name]
+    if isinstance(value, bool) or not isinstance(value, int | float) or value < 0 or value != int(value):
+        raise BadCase(f"{name} must be a whole number, 0 or more, not {value!r}")
+    return int(value)

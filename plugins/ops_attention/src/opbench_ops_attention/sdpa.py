@@ -1,0 +1,115 @@
+"""torch's scaled_dot_product_attention: the kernel that torch chooses, or one kernel by name."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from opbench import Case, Unsupported
+from opbench_ops_attention.masks import Mask
+from opbench_ops_attention.operands import QUANTISED, dequantised, mask_of
+
+_LARGEST_BIAS_GIB = 8
+_BIAS_ALIGNMENT = 16
+_CAN_USE = {
+    SDPBackend.CUDNN_ATTENTION: cuda.can_use_cudnn_attention,
+    SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention,
+}
+
+
+def build(case: Case) -> Callable[..., Tensor]:
+    if case["dtype"] not in QUANTISED:
+        return _attend
+    dtype = _emulated_as(case["dtype"])
+    case.record("resolved_backend", f"torch (emulated: {'fp16' if dtype == torch.float16 else 'bf16'} arithmetic)")
+
+    def emulate(options: dict[str, Any], **arguments: Any) -> Tensor:
+        return _attend(*dequantised(arguments, dtype), options).to(torch.bfloat16)
+
+    return emulate
+
+
+def build_with(kernel: SDPBackend, case: Case) -> Callable[..., Tensor]:
+    if case["dtype"] not in ("bf16", "fp16"):
+        raise Unsupported("runs bf16 and fp16 only")
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        with sdpa_kernel(kernel):
+            return _attend(q, k, v, options)
+
+    return attend
+
+
+def prepare(kernel: SDPBackend | None, /, **arguments: Any) -> dict[str, Any]:
+    """Turns the mask into what torch takes: a flag where it has one, else a bias on the scores."""
+    q, k, mask = arguments["q"], arguments["k"], mask_of(arguments)
+    options: dict[str, Any] = {"enable_gqa": q.shape[1] != k.shape[1]}
+    shift = None if mask.shift >= mask.kv_len - 1 else mask.shift
+    if mask.lengths is not None or mask.block_mask is not None or (shift and not _aligns_right(kernel, q, shift)):
+        dtype = _emulated_as(arguments["quant"]) if "quant" in arguments else q.dtype
+        options["attn_mask"] = _bias(mask, q, dtype)
+    elif shift:
+        from torch.nn.attention.bias import causal_lower_right  # It imports torch's compiler, which takes a second.
+
+        options["attn_mask"] = causal_lower_right(mask.q_len, mask.kv_len)
+    else:
+        options["is_causal"] = shift is not None
+    if kernel is not None:
+        _require(kernel, q, k, arguments["v"], options)
+    return {name: value for name, value in arguments.items() if name not in Mask._fields} | {"options": options}
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+    if not q.numel() or not k.numel():
+        # The fused kernels refuse empty operands. The sums tie the zeros to the inputs for autograd.
+        return q * 0 + (k.sum() + v.sum()) * 0
+    return functional.scaled_dot_product_attention(q, k, v, **options)
+
+
+def _emulated_as(quant: str) -> torch.dtype:
+    """MX values are exact in bf16. fp8's scales are not powers of two, and bf16 would round the scores too far."""
+    return torch.float16 if quant == "fp8" else torch.bfloat16
+
+
+def _aligns_right(kernel: SDPBackend | None, q: Tensor, shift: int) -> bool:
+    """Whether a fused kernel takes `causal_lower_right`. None does where a row would see no key."""
+    return q.is_cuda and shift > 0 and kernel != SDPBackend.CUDNN_ATTENTION
+
+
+def _bias(mask: Mask, q: Tensor, dtype: torch.dtype) -> Tensor:
+    """0 where a key is seen and -inf elsewhere, with a size of 1 in each dimension that it does not vary along."""
+    sparse = mask.block_mask is not None
+    sizes = (
+        q.shape[0] if sparse or mask.lengths is not None else 1,
+        q.shape[1] if sparse else 1,
+        mask.q_len if sparse or mask.causal or mask.mask == "causal_valid" else 1,
+    )
+    # The memory-efficient kernel would copy a bias whose rows are not aligned, in every call.
+    shape = torch.Size((*sizes, mask.kv_len + -mask.kv_len % _BIAS_ALIGNMENT))
+    if (gib := shape.numel() * dtype.itemsize / 2**30) > _LARGEST_BIAS_GIB:
+        raise Unsupported(f"torch needs this mask written out, in {gib:,.1f} GiB; the limit is {_LARGEST_BIAS_GIB} GiB")
+    bias = torch.full(shape, -torch.inf, dtype=dtype, device=q.device)[..., : mask.kv_len]
+    items, heads, rows = map(functools.partial(torch.arange, device=q.device), sizes)
+    for head in range(sizes[1]):
+        bias[:, head, None].masked_fill_(mask.visible(items, heads[head].expand(len(items), 1), rows), 0)
+    return bias
+
+
+def _require(kernel: SDPBackend, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> None:
+    bias = options.get("attn_mask")
+    bias = bias if type(bias) is Tensor else None
+    if kernel == SDPBackend.FLASH_ATTENTION and bias is not None:
+        raise Unsupported("takes no mask, and no causal=bottom_right with more queries than keys")
+    causal = options.get("is_causal", False)
+    if kernel == SDPBackend.FLASH_ATTENTION and causal and q.shape[2] != k.shape[2]:
+        raise Unsupported("causal=true needs kv_len to equal q_len")
+    fits = _CAN_USE[kernel](cuda.SDPAParams(q, k, v, bias, 0.0, causal, options["enable_gqa"]))
+    if not fits or not q.numel() or not k.numel():
+        raise Unsupported(
+            f"torch does not offer this kernel for Q {list(q.shape)} and K {list(k.shape)} on this device"
+        )
