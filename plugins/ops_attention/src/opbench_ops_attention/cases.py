@@ -3,19 +3,18 @@
 from typing import Any
 
 from opbench import BadCase
-from opbench.model.op import Template
 
 SHAPE = {"batch_size": 1, "num_heads": 32, "num_kv_heads": None, "q_len": 1024, "kv_len": None, "head_dim": 128}
 
 _SIZES = "batch_size.num_heads.num_kv_heads.q_len.kv_len.head_dim"
-_MODELS: dict[str, list[Template]] = {
+_MODELS: dict[str, list[dict[str, Any]]] = {
     "wan2.2-720p": [{"num_heads": 40, "q_len": 75600}],
     "flux": [{"num_heads": 24, "q_len": 4608}],
     "qwen-image": [{"num_heads": 24, "q_len": 16896}],
 }
 _EMPTY = [[0, 2, 2, 5, 5, 64], [1, 2, 2, 0, 5, 64], [1, 2, 1, 5, 0, 64]]
 
-DENSE_PRESETS: dict[str, list[Template]] = {
+DENSE_PRESETS: dict[str, list[dict[str, Any]]] = {
     "smoke": [
         {_SIZES: [2, 2, 2, 37, 37, 32]},
         {_SIZES: [1, 4, 2, 70, 133, 64], "causal": "bottom_right"},
@@ -43,7 +42,7 @@ DENSE_PRESETS: dict[str, list[Template]] = {
     ],
     **_MODELS,
 }
-SPARSE_PRESETS: dict[str, list[Template]] = {
+SPARSE_PRESETS: dict[str, list[dict[str, Any]]] = {
     "smoke": [
         {_SIZES: [1, 2, 2, 150, 150, 32], "block_size": 32, "sparsity": 0.5},
         {_SIZES: [2, 4, 2, 70, 133, 64], "block_size": 16, "causal": "bottom_right"},

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbench import Case, Unsupported
-from opbench.worker.formats import QuantFormat, dequantize, quantize
+from opbench import Case, QuantFormat, Unsupported, dequantize, quantize
 from opbench_ops_attention.masks import Mask, random_blocks
 
 QUANTISED: tuple[QuantFormat, ...] = ("fp8", "mxfp8", "mxfp4")

@@ -26,7 +26,7 @@ def build(case: Case) -> Callable[..., Tensor]:
     if case["dtype"] not in QUANTISED:
         return _attend
     dtype = _emulated_as(case["dtype"])
-    case.record("resolved_backend", f"torch (emulated: {'fp16' if dtype == torch.float16 else 'bf16'} arithmetic)")
+    case.record("resolved_backend", f"torch ({case['dtype']} emulated)")
 
     def emulate(options: dict[str, Any], **arguments: Any) -> Tensor:
         return _attend(*dequantised(arguments, dtype), options).to(torch.bfloat16)

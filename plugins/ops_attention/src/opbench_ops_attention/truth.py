@@ -11,8 +11,7 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
-from opbench import Case, Expected
-from opbench.worker.formats import relative_distance
+from opbench import Case, Expected, relative_distance
 from opbench_ops_attention.masks import Mask
 from opbench_ops_attention.operands import QUANTISED, dequantised, mask_of, stored, unquantised
 from opbench_ops_attention.reference import Attention, Chunk, product
@@ -39,10 +38,6 @@ def _steps(case: Case) -> Steps:
 
 
 def truth(case: Case, inputs: dict[str, Any]) -> Expected:
-    if not hasattr(Expected, "slack"):  # Until the core has `slack` and `backward`.
-        plain = Attention(*dequantised(inputs, torch.float64), mask_of(inputs), torch.float64)
-        values = plain.output(plain.everything).reshape(*inputs["q"].shape[:3], case["head_dim"])
-        return Expected(values, dtype=torch.bfloat16 if "quant" in inputs else case.dtype)
     q, k, v = (each.detach() for each in dequantised(inputs, torch.float64))
     attention = Attention(q, k, v, mask_of(inputs), torch.float64)
     budget = _PAIRS_ON_CPU if q.device.type == "cpu" else _PAIRS_ON_DEVICE
