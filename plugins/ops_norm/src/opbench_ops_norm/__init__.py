@@ -11,7 +11,7 @@ from opbench import BadCase, Case, Implementation, Op, Work, hookimpl
 _PRESETS: dict[str, list[dict[str, Any]]] = {
     "smoke": [{"rows": 37, "cols": 129}, {"rows": 3, "cols": 4100}],
     "standard": [{"rows": 16384, "cols": 4096}, {"rows": 65536, "cols": 128}, {"rows": 8192, "cols": 5120}],
-    "odd": [{"rows.cols": [[0, 64], [1, 1], [1, 7], [1001, 96], [257, 1000], [130, 4097], [5, 20000], [3, 70001]]}],
+    "odd": [{"rows.cols": [[0, 64], [1, 7], [2, 3], [1001, 96], [257, 1000], [130, 4097], [5, 20000], [3, 70001]]}],
 }
 _OTHER_TOOLS_KEYS = {"batch_size": "rows", "num_tokens": "rows", "dim_size": "cols", "hidden_size": "cols"}
 _INSTALL_HINTS = {
