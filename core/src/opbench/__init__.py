@@ -43,7 +43,7 @@ if TYPE_CHECKING:
         exit_code as exit_code,
     )
     from opbench.model.run import Run as Run, RunInfo as RunInfo
-    from opbench.model.settings import Settings as Settings
+    from opbench.model.settings import Scope as Scope, Settings as Settings
     from opbench.model.summary import with_samples as with_samples
     from opbench.reporters.table import print_table as print_table
     from opbench.reporters.text import format_case as format_case, format_time as format_time
@@ -54,6 +54,13 @@ if TYPE_CHECKING:
     from opbench.worker.bench import bench as bench
     from opbench.worker.case import Case as Case, torch_dtype as torch_dtype
     from opbench.worker.check import Trial as Trial, check_close as check_close, merge_checks as merge_checks
+    from opbench.worker.formats import (
+        MX_BLOCK as MX_BLOCK,
+        QuantFormat as QuantFormat,
+        dequantize as dequantize,
+        quantize as quantize,
+        relative_distance as relative_distance,
+    )
     from opbench.worker.loose_files import import_file as import_file
     from opbench.worker.platform import Platform as Platform, Telemetry as Telemetry
     from opbench.worker.registry import registry as registry
@@ -78,7 +85,7 @@ _HOMES = {
     "model.op": ("Implementation", "Op"),
     "model.result": ("Check", "Result", "Timing", "Work", "exit_code"),
     "model.run": ("Run", "RunInfo"),
-    "model.settings": ("Settings",),
+    "model.settings": ("Scope", "Settings"),
     "model.summary": ("with_samples",),
     "reporters.table": ("print_table",),
     "reporters.text": ("format_case", "format_time"),
@@ -89,6 +96,7 @@ _HOMES = {
     "worker.bench": ("bench",),
     "worker.case": ("Case", "torch_dtype"),
     "worker.check": ("Trial", "check_close", "merge_checks"),
+    "worker.formats": ("MX_BLOCK", "QuantFormat", "dequantize", "quantize", "relative_distance"),
     "worker.loose_files": ("import_file",),
     "worker.platform": ("Platform", "Telemetry"),
     "worker.registry": ("registry",),

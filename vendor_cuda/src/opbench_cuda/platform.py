@@ -1,0 +1,117 @@
+"""NVIDIA GPUs as a platform."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from importlib.util import find_spec
+
+import torch
+
+from opbench import BadInput, Device, Platform, Scope, Telemetry, Timer, Unsupported, hookimpl, log
+from opbench_cuda.driver import Driver
+from opbench_cuda.nvml import Monitor
+from opbench_cuda.timer import TraceTimer
+from opbench_cuda.tracers import CuptiTracer, ProfilerTracer, Tracer
+
+_TIMERS = ("cupti", "torch-profiler", "events")
+_UNTRACED_SCOPES: tuple[Scope, ...] = ("device_e2e_no_h2d_d2h", "host_e2e_with_h2d_d2h")
+# Several other vendors' builds of torch call their devices `cuda` too.
+_NVIDIA_NAME = re.compile("NVIDIA|Tesla|Quadro|GeForce|TITAN|GRID|Orin|Xavier")
+
+
+class Nvidia(Platform):
+    name = "nvidia"
+
+    def detect(self) -> Sequence[Device]:
+        if torch.version.cuda is None:
+            raise Unsupported(f"torch {torch.__version__} is not a CUDA build")
+        if not torch.cuda.is_available():
+            raise Unsupported("torch sees no GPU: check `nvidia-smi`, the driver's version and CUDA_VISIBLE_DEVICES")
+        scopes = _UNTRACED_SCOPES if _timer_name() == "events" else ("kernel_only", *_UNTRACED_SCOPES)
+        devices = [self._describe(index, scopes) for index in range(torch.cuda.device_count())]
+        if own := [device for device in devices if _NVIDIA_NAME.search(device.name)]:
+            return own
+        raise Unsupported(f"{devices[0].name} is not an NVIDIA GPU")
+
+    def activate(self, device: Device) -> None:
+        super().activate(device)
+        torch.cuda.synchronize()  # Creates the context, and makes it this thread's.
+
+    def versions(self) -> dict[str, str]:
+        found = {
+            "driver": self._monitor.driver_version,
+            "cuda": torch.version.cuda,
+            "cudnn": torch.backends.cudnn.version(),
+        }
+        return {name: str(version) for name, version in found.items() if version}
+
+    def synchronize(self) -> None:
+        self._driver.synchronize()
+
+    def timer(self, scope: Scope) -> Timer:
+        if scope == "host_e2e_with_h2d_d2h" or "kernel_only" not in self.device.scopes:
+            return super().timer(scope)
+        return TraceTimer(self._tracer, self._driver, with_gaps=scope != "kernel_only")
+
+    def clear_cache(self) -> None:
+        self._driver.release_persisting_lines()
+        super().clear_cache()
+
+    def telemetry(self) -> Telemetry:
+        return self._monitor.telemetry()
+
+    def spin(self, microseconds: float) -> Callable[[], object]:
+        return self._driver.kernel("opbench_spin", round(1000 * microseconds))
+
+    def _describe(self, index: int, scopes: tuple[Scope, ...]) -> Device:
+        properties = torch.cuda.get_device_properties(index)
+        return Device(
+            id=f"cuda:{index}",
+            name=properties.name,
+            platform=self.name,
+            scopes=scopes,
+            cache_bytes=properties.L2_cache_size,
+            memory_bytes=properties.total_memory,
+            details={
+                "capability": f"{properties.major}.{properties.minor}",
+                "cores": properties.multi_processor_count,
+                "uuid": str(properties.uuid),
+            },
+        )
+
+    @functools.cached_property
+    def _driver(self) -> Driver:
+        return Driver()
+
+    @functools.cached_property
+    def _monitor(self) -> Monitor:
+        return Monitor(self.device.details["uuid"])
+
+    @functools.cached_property
+    def _tracer(self) -> Tracer:
+        if _timer_name() == "cupti":
+            try:
+                tracer = CuptiTracer()
+                with tracer.recording():
+                    return tracer
+            except Exception as error:
+                log.warning(f"cupti-python does not work with this torch, so torch's profiler stands in: {error}")
+        return ProfilerTracer()
+
+
+def _timer_name() -> str:
+    if chosen := os.environ.get("OPBENCH_CUDA_TIMER", "").lower():
+        if chosen not in _TIMERS:
+            raise BadInput.unknown("OPBENCH_CUDA_TIMER", chosen, _TIMERS)
+        return chosen
+    if find_spec("cupti"):
+        return "cupti"
+    return (
+        "torch-profiler" if torch.profiler.ProfilerActivity.CUDA in torch.profiler.supported_activities() else "events"
+    )
+
+
+@hookimpl
+def opbench_platforms() -> Iterator[Platform]:
+    yield Nvidia()

@@ -34,6 +34,7 @@ class OpInfo:
     name: str
     plugin: str
     description: str = ""
+    signatures: dict[str, str] = field(factory=dict)
     params: dict[str, Any] = field(factory=dict)
     dtypes: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = ("fwd",)

@@ -42,6 +42,8 @@ class Op:
     dtypes: tuple[str, ...] = field(default=("fp32",), converter=_dtype_names)
     """The first is the default. An op with none has no `dtype` in its cases."""
     description: str = ""
+    signatures: Mapping[str, str] = field(factory=dict)
+    """How a candidate's function is declared: for each value of a parameter `overload`, or under `default`."""
     work: Callable[[Case, dict[str, Any]], Work] | None = None
     """The counts: those of the forward pass, unless it reads `case.mode`."""
 
@@ -65,7 +67,7 @@ class Op:
     """The datasets that select the op. An op in any stays out of a bare `opbench run`."""
 
     baseline: str = "torch"
-    """The backend that speedups are over."""
+    """The backend that speedups are over. Where it cannot run, `torch` is."""
     install_hints: Mapping[str, str] = field(factory=dict)
     """How to get each backend that the op knows of but does not bring."""
 

@@ -25,6 +25,8 @@ def expand(blocks: Sequence[Block], resolve: Resolver) -> list[Job]:
 def _jobs(block: Block, resolve: Resolver) -> Iterator[Job]:
     op, device = block.op, block.devices[0]
     device_ids = tuple(each.id for each in block.devices)
+    usable = any(each.name == op.baseline and each.runs_on(device.platform) for each in op.backends)
+    baseline = op.baseline if usable else "torch"
     points = list(block.grid.points())
     cases = resolve(op, [{**op.params, **params, **_dtype(op, chosen)} for params, chosen in points])
     for case, (_, chosen) in zip(cases, points, strict=True):
@@ -49,7 +51,7 @@ def _jobs(block: Block, resolve: Resolver) -> Iterator[Job]:
                     spawn=device.spawn,
                     settings=settings,
                     label=chosen.get("label"),
-                    baseline=op.baseline,
+                    baseline=baseline,
                     axis=op.axis,
                     sources=tuple(source for source in sources if source),
                     flags=("scope_fallback",) if asked.scope is None and nearest != SCOPES[0] else (),

@@ -132,6 +132,10 @@ class Call:
         self.result = self._function(**self._prepared)
 
     def _backward(self) -> None:
+        if isinstance(self.result, Expected) and self.result.backward:
+            gradients = self.result.backward(self._output_gradient("output", self.result))
+            self._gradients = tuple(gradients[name] for name in self._leaves)
+            return
         outputs = {}
         for name, leaf in tensors.leaves(self.result, "output"):
             tensor = leaf.values if isinstance(leaf, Expected) else leaf

@@ -66,6 +66,7 @@ def _op_info(known: Registry, name: str) -> OpInfo:
         name=name,
         plugin=owner,
         description=op.description,
+        signatures=dict(op.signatures),
         params=plain(op.params),
         dtypes=op.dtypes,
         modes=MODES if op.differentiable else ("fwd",),

@@ -10,7 +10,7 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 
 from opbench import plugins
-from opbench.errors import Unsupported, describe
+from opbench.errors import BadInput, Unsupported, describe
 from opbench.model.device import Device, Environment
 from opbench.worker import precision
 from opbench.worker.platform import Platform
@@ -37,6 +37,8 @@ def detect() -> tuple[tuple[Device, ...], dict[str, str]]:
         try:
             if not (found := platform.detect()):
                 raise Unsupported("no device was found")
+        except BadInput:
+            raise
         except Exception as error:
             absent[platform.name] = describe(error)
             continue

@@ -60,10 +60,17 @@ class _Worker:
         return calibration.self_check(self._platform)
 
     def run(self, jobs: list[Any], folder: str | None) -> None:
-        Group(
-            [from_data(each, Job) for each in jobs],
+        group = [from_data(each, Job) for each in jobs]
+        (_sealed_group() if group[0].settings.sealed else Group)(
+            group,
             self._platform,
             Path(folder) if folder else None,
             announce=lambda job: self._channel.send(running=job),
             report=lambda job, result: self._channel.send(ended=job, result=result),
         ).run()
+
+
+def _sealed_group() -> Any:
+    from opbench.worker.sealed import SealedGroup
+
+    return SealedGroup

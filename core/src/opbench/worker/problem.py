@@ -18,10 +18,9 @@ from opbench.worker.case import Case
 from opbench.worker.check import Trial, check_all
 from opbench.worker.platform import Platform
 from opbench.worker.precision import TF32_EPS
+from opbench.worker.sensitivity import sensitivities
 from opbench.worker.tolerance import Allowance, Expected, wrong_form
 
-_PROBES = 8
-_PROBE_STEP = 2.0**-24
 _LOW_PRECISION_SLACK = 2
 
 Builder = Callable[[], tuple[Implementation, Callable[..., Any]] | None]
@@ -45,11 +44,14 @@ class Problem:
         self.inputs = dict(op.inputs(self.case))
         if settings.inputs:
             self.inputs = saved.replace_inputs(self.inputs, settings.inputs)
+            self.case.recorded.clear()  # Those facts were about the generated inputs.
         if unknown := [name for name in (*op.differentiable, *op.mutates, *op.outputs) if name not in self.inputs]:
             raise BadInput.unknown(f"input of {op.name}", unknown[0], self.inputs)
         self._output_gradients: dict[str, torch.Tensor] = {}
         self._dtypes: dict[str, torch.dtype] = {}
         self._low_precision = False
+        # The first set holds a kernel to its precision. The others are extreme, to show wrong terms and constants.
+        self._ill_conditioned = self.case.input_set != op.input_sets[0]
 
     def bind(self, function: Callable[..., Any], implementation: Implementation | None = None) -> Call:
         return Call(
@@ -59,10 +61,10 @@ class Problem:
     def output_gradient(self, name: str, output: Any) -> torch.Tensor:
         """The seeded gradient of an output, the same for the truth and every backend."""
         if name not in self._output_gradients:
-            values = output.values if isinstance(output, Expected) else output
+            shape = (output.shape or output.values.shape) if isinstance(output, Expected) else output.shape
             case = self._new_case()
             case.seed += zlib.crc32(name.encode())
-            self._output_gradients[name] = case.randn(values.shape, dtype=self._dtype_of(name, output), vary=False)
+            self._output_gradients[name] = case.randn(shape, dtype=self._dtype_of(name, output), vary=False)
         return self._output_gradients[name]
 
     @functools.cached_property
@@ -118,7 +120,7 @@ class Problem:
         else:
             yield Allowance(yardstick=yardstick)
         if (sensitivity := self._sensitivities.get(name)) is not None:
-            yield Allowance(yardstick=yardstick, sensitivity=sensitivity)
+            yield Allowance(yardstick=yardstick, sensitivity=sensitivity, ill_conditioned=self._ill_conditioned)
 
     def _evaluate(self, function: Callable[..., Any], copies: dict[str, Any]) -> dict[str, Any]:
         return _results(Call(self._op, self.case.mode, function, copies, self.output_gradient, copies=copies))
@@ -192,39 +194,18 @@ class Problem:
 
     @functools.cached_property
     def _sensitivities(self) -> dict[str, torch.Tensor]:
-        """How far each true value moves when the inputs do, found by nudging them at random."""
         if self._op.truth or self._low_precision or self._op.reference is None:
             return {}
         truths = {name: each.values for name, each in self.expected.items() if isinstance(each, Expected)}
-        squares = {name: torch.zeros_like(values) for name, values in truths.items() if tensors.is_inexact(values)}
-        for _ in range(_PROBES):
-            nudged = tensors.map_tensors(self._nudged, self._widened())
-            try:
-                results = self._evaluate(self._op.reference, nudged)
-                for name, total in squares.items():
-                    shift = (results[name].detach() - truths[name]) / _PROBE_STEP
-                    _real(total).add_(_real(shift).square())
-            except (
-                Exception
-            ):  # A reference need not accept nudged inputs, such as a matrix that is no longer symmetric.
-                return {}
-        for total in squares.values():
-            _real(total).div_(_PROBES).sqrt_()
-        return squares
-
-    def _nudged(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensors.is_inexact(tensor):
-            return tensor
-        noise = self.case.randn(tensor.shape, dtype=torch.float32, vary=False).to(tensor.device).double()
-        factors = noise.mul_(_PROBE_STEP).add_(1)
-        return tensor * factors if 0 in tensor.stride() else tensor.mul_(factors)
+        noise = functools.partial(self.case.randn, dtype=torch.float32, vary=False)
+        evaluate = functools.partial(self._evaluate, self._op.reference)
+        try:
+            return sensitivities(evaluate, self._widened, truths, noise)
+        except Exception:  # A reference need not accept nudged inputs, such as a matrix that is no longer symmetric.
+            return {}
 
 
 def _results(call: Call) -> dict[str, Any]:
     call.reset()
     call.run()
     return {name: each.detach() if torch.is_tensor(each) else each for name, each in call.produced().items()}
-
-
-def _real(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

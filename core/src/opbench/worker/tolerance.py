@@ -1,7 +1,7 @@
 """The rule that says whether one tensor is near enough to its truth. docs/checking.md explains it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,10 @@ class Expected:
     """The relative rounding step that the op allows, where it is coarser than the dtype's."""
     atol: float = 0
     """An error that any element may have besides, such as 1 for a value rounded to a whole number."""
+    slack: torch.Tensor | None = None
+    """Added to each value's unit of rounding error, for what a kernel may round on its way."""
+    backward: Callable[[torch.Tensor], Mapping[str, Any]] | None = None
+    """Stands in for autograd: takes this output's whole gradient, and gives the true gradients by input name."""
     note: str | None = None
     """Goes into the row, to say for example that only a sample was checked."""
 
@@ -50,6 +54,8 @@ class Allowance:
     yardstick: torch.Tensor | None = None
     """torch's own result at the case's dtype."""
     sensitivity: torch.Tensor | None = None
+    ill_conditioned: bool = False
+    """True to let the sensitivity count in full, however far it exceeds the values."""
     atol: float | None = None
     rtol: float | None = None
 
@@ -168,12 +174,15 @@ class _Comparison:
         limits = torch.finfo(self._dtype)
         eps = max(limits.eps, self._expected.eps or 0)
         noise = _SUMMATION_NOISE_FP64 if eps < _SUMMATION_NOISE_FP64 else _SUMMATION_NOISE
+        tiny = 2 * limits.tiny  # With less, perfectly rounded subnormal values would fail the overall test.
         if allowance.sensitivity is None:
-            unit = size * eps + (eps * (self._rms + limits.tiny) + 2 * noise * self._rms)
+            unit = size * eps + (eps * (self._rms + tiny) + 2 * noise * self._rms)
         else:
             sensitivity = _finite(_flat(allowance.sensitivity)[part])
-            capped = sensitivity.clamp(max=_MOST_SENSITIVITY * self._rms)
-            unit = eps * (size + capped + limits.tiny) + noise * (sensitivity + self._rms)
+            capped = sensitivity if allowance.ill_conditioned else sensitivity.clamp(max=_MOST_SENSITIVITY * self._rms)
+            unit = eps * (size + capped + tiny) + noise * (sensitivity + self._rms)
+        if self._expected.slack is not None:
+            unit = unit + _finite(_flat(self._expected.slack)[part])
         bound = unit * _ELEMENT_UNITS + self._expected.atol
         if self._yardstick is not None:
             bound += _YARDSTICK_FACTOR * self._yardstick_error(part).clamp_(min=self._yardstick_rms)

@@ -1,0 +1,180 @@
+"""A run from end to end: the example plugin, the rows, the table and the commands around them."""
+
+import io
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from attrs import evolve
+
+import opbench
+from opbench import BadInput, Check, Peaks, Result, Settings, Timing, Unsupported, Work
+from opbench.analysis.derive import with_flat_series, with_metrics
+from support.running import QUICK
+
+EXAMPLE = Path(__file__).parents[2] / "docs/examples/scale.py"
+
+
+def timed(microseconds=10.0, **fields):
+    timing = Timing(scope="kernel_only", timer="wall", cache="cold", median_us=microseconds)
+    base = Result(
+        op="op",
+        case={"n": 1, "dtype": "bf16"},
+        mode="fwd",
+        backend="torch",
+        axis="n",
+        settings=Settings(),
+        status="ok",
+        check=Check(passed=True),
+        timing=timing,
+    )
+    return evolve(base, **fields)
+
+
+def test_the_example_plugin_runs_and_its_folder_tells_how(cli):
+    outcome = cli(
+        "run",
+        "--plugin",
+        EXAMPLE,
+        "--rows=16",
+        "--factor=2,3",
+        "--mode=fwd,bwd",
+        "--repeat=6",
+        "--peak_flops=1",
+        "--peak_bw=1000",
+        "--out=run",
+    )
+    assert outcome.code == 0
+    assert "unsupported scale doubling (2 cases): only doubles" in outcome.stdout
+    rows = opbench.load("run")
+    assert [(row.backend, row.status) for row in rows] == [("torch", "ok"), ("doubling", "ok")] * 2 + [
+        ("torch", "ok"),
+        ("doubling", "unsupported"),
+    ] * 2
+    torch, doubling = rows[:2]
+    assert doubling.work == Work(flops=16 * 1024, read_bytes=65536, write_bytes=65536)
+    assert doubling.metrics["speedup"] == torch.timing.median_us / doubling.timing.median_us
+    assert doubling.metrics["mbu"] == pytest.approx(131072 / doubling.timing.median_us / 1e6)
+    info = json.loads(Path("run/run.json").read_text())
+    assert (info["format"], info["command"].split()[:2]) == (1, ["opbench", "run"])
+    assert {"torch", "python", "opbench-core"} <= info["environments"][0]["versions"].keys()
+    assert "tf32" in info["environments"][0]["precision"]
+
+
+def test_nothing_that_can_run_is_exit_3(cli):
+    assert cli("run", "--plugin", EXAMPLE, "--factor=3", "--backend=doubling").code == 3
+
+
+def test_torch_compile_runs_only_when_named_and_for_every_shape(write):
+    assert "torch-compile" not in {job.backend for job in opbench.plan(plugin=EXAMPLE)}
+    counting = write(
+        "counting.py",
+        """
+        import torch
+        from opbench import Op, hookimpl
+
+        def backend(graph, inputs):
+            return lambda x: (graph(x)[0] + 1,)
+
+        torch.compile = lambda function, real=torch.compile, **options: real(function, backend=backend, **options)
+
+        @hookimpl
+        def opbench_ops():
+            yield Op(name="sine", params={"n": 1}, inputs=lambda case: {"x": case.randn(case["n"])}, reference=lambda x: x.sin())
+        """,
+    )
+    # This compiler is wrong on purpose: a shape that fell back to eager mode would pass.
+    rows = opbench.run(plugin=counting, backend="torch-compile", keys={**QUICK, "n": list(range(2, 13))})
+    assert {row.status for row in rows} == {"mismatch"}
+
+
+def test_two_suppliers_of_one_name_are_both_named(cli, write):
+    twin = write("twin.py", EXAMPLE.read_text())
+    outcome = cli("run", "--plugin", EXAMPLE, "--plugin", twin)
+    assert outcome.code == 2
+    assert str(EXAMPLE) in outcome.stderr
+    assert str(twin) in outcome.stderr
+
+
+def test_a_broken_plugin_is_named_and_the_others_go_on(cli, write, tmp_path, monkeypatch):
+    write("site/broken.py", "import absent_library")
+    write("site/broken-1.dist-info/METADATA", "Name: broken\nVersion: 1\n")
+    write("site/broken-1.dist-info/entry_points.txt", "[opbench.ops]\nbroken = broken\n")
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path / "site")])
+    outcome = cli("run", "rms_norm", "--backend=torch", "--rows=2", "--check_only")
+    assert outcome.code == 0
+    assert "broken (broken) failed to load: ModuleNotFoundError: No module named 'absent_library'" in outcome.stderr
+    assert cli("doctor", "--device=cpu").code == 1
+
+
+def test_list_doctor_and_calibrate(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPBENCH_CACHE_DIR", str(tmp_path))
+    listed = cli("list", "--json").json
+    assert set(listed) == {"ops", "backends", "plugins", "devices"}
+    assert "rms_norm" in [op["name"] for op in listed["ops"]]
+    assert re.search(r"rows +8192", cli("list", "rms_norm").stdout)
+    [measured] = cli("calibrate", "--device=cpu", "--json").json
+    assert min(measured["peaks"]["gbps"], measured["peaks"]["tflops"]["fp32"]) > 0
+    [found] = cli("doctor", "--device=cpu", "--json").json["devices"]
+    assert found["peaks"] == measured["peaks"]
+    assert [each["measured_us"] >= each["nominal_us"] for each in found["timer"]] == [True] * 4
+    assert "1000 µs reads" in cli("doctor", "--device=cpu").stdout
+
+
+def test_help_and_reading_results_import_no_torch():
+    code = "import sys, opbench; from opbench.cli.main import build; build(); opbench.load, opbench.run; print('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "False\n"
+
+
+def test_bench_times_any_callable():
+    calls = []
+    timing = opbench.bench(
+        lambda: calls.append("call"), "cpu", reset=lambda: calls.append("reset"), warmup=1, repeat=7, cache="warm"
+    )
+    assert calls == ["reset", "call"] * 8
+    assert (len(timing.samples_us), timing.scope, timing.cache) == (7, "kernel_only", "warm")
+    with pytest.raises(BadInput, match="nearest is 'repeat'"):
+        opbench.bench(print, "cpu", repeet=3)
+    with pytest.raises((BadInput, Unsupported), match="device"):
+        opbench.bench(print, "cuda:99")
+
+
+def test_readers_ignore_new_fields_and_refuse_a_newer_format(tmp_path):
+    stored = json.loads(opbench.to_json(timed()))
+    (tmp_path / "results.jsonl").write_text(json.dumps({**stored, "new": 1}) + '\n{"torn')
+    assert opbench.load(tmp_path) == [timed()]
+    (tmp_path / "results.jsonl").write_text(json.dumps({**stored, "format": 2}))
+    with pytest.raises(BadInput, match="has format 2"):
+        opbench.load(tmp_path)
+
+
+def test_a_rate_past_the_peak_is_clamped_and_flagged_unless_the_cache_explains_it():
+    peaks = Peaks(tflops={"bf16": 100}, gbps=1000, cache_bytes=10**7)
+    works = (Work(flops=2 * 10**9), Work(read_bytes=2 * 10**7), Work(read_bytes=3 * 10**7))
+    rows = [with_metrics(timed(work=work), peaks, None) for work in works]
+    assert [row.flags for row in rows] == [("above_peak",), (), ("above_peak",)]
+    assert (rows[0].metrics, rows[1].metrics) == ({"tflops": 200, "mfu": 1}, {"gbps": 2000, "mbu": 1})
+
+
+def test_a_series_whose_time_ignores_its_work_is_flagged():
+    def flagged(time_of):
+        rows = [timed(time_of(n), case={"n": n}, work=Work(flops=n)) for n in (1, 4, 16)]
+        return ["flat_series" in row.flags for row in with_flat_series(rows)]
+
+    assert (flagged(lambda n: 10), flagged(lambda n: 10 + n)) == ([True] * 3, [False] * 3)
+
+
+def test_the_table_marks_the_fastest_correct_backend_and_keeps_text_as_text():
+    rows = [
+        timed(30),
+        timed(20, backend="quick", flags=("noisy",)),
+        timed(1, backend="unchecked", check=None),
+        timed(backend="[bold]bad\x1b[2J", status="crash", reason="[/oops]", timing=None, check=None),
+    ]
+    opbench.print_table(rows, shown := io.StringIO())
+    assert re.findall(r"(\w+) \*", shown.getvalue()) == ["quick"]
+    assert all(text in shown.getvalue() for text in ("[bold]bad", "[/oops]", f"noisy: {opbench.FLAGS['noisy']}"))
+    assert "\x1b" not in shown.getvalue()
