@@ -1,0 +1,25 @@
+"""The `aten` dataset: 110 of torch's own operators. docs/datasets.md describes it."""
+
+import functools
+from collections.abc import Iterator
+
+from opbench import Implementation, Op, hookimpl
+from opbench_ops_aten import factories, indexing, pointwise, products, rearranging, reductions, sampling, views
+from opbench_ops_aten.schemas import overload_of
+
+
+@functools.cache
+def _ops() -> list[Op]:
+    families = (pointwise, reductions, products, indexing, rearranging, views, factories, sampling)
+    return sorted((op for family in families for op in family.ops()), key=lambda op: op.name)
+
+
+@hookimpl
+def opbench_ops() -> Iterator[Op]:
+    yield from _ops()
+
+
+@hookimpl
+def opbench_implementations() -> Iterator[Implementation]:
+    for op in _ops():
+        yield Implementation(op=op.name, backend="torch", build=functools.partial(overload_of, op.name, op.signatures))
