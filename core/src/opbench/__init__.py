@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from opbench.api.execution import execute as execute, run as run
-    from opbench.api.planning import catalogue as catalogue, plan as plan
-    from opbench.cli.options import run_options as run_options
+    from opbench.api.importing import import_results as import_results
+    from opbench.api.planning import catalogue as catalogue, plan as plan, plugin_sources as plugin_sources
+    from opbench.cli.options import json_option as json_option, run_options as run_options
     from opbench.cli.progress import execute_with_progress as execute_with_progress
     from opbench.errors import (
         BadCase as BadCase,
@@ -17,11 +18,12 @@ if TYPE_CHECKING:
         OpbenchError as OpbenchError,
         Rejected as Rejected,
         Unsupported as Unsupported,
+        describe as describe,
     )
     from opbench.hookspecs import hookimpl as hookimpl
     from opbench.logs import log as log
     from opbench.model.catalogue import Catalogue as Catalogue, OpInfo as OpInfo
-    from opbench.model.codec import from_data as from_data, to_json as to_json
+    from opbench.model.codec import from_data as from_data, to_data as to_data, to_json as to_json
     from opbench.model.device import Device as Device, Environment as Environment, Peaks as Peaks
     from opbench.model.dtypes import dtype_name as dtype_name
     from opbench.model.extensions import (
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
         Reporter as Reporter,
     )
     from opbench.model.flags import FLAGS as FLAGS
+    from opbench.model.floor import floor_us as floor_us
     from opbench.model.job import Job as Job, Source as Source
     from opbench.model.op import Implementation as Implementation, Op as Op
     from opbench.model.result import (
@@ -43,14 +46,22 @@ if TYPE_CHECKING:
         exit_code as exit_code,
     )
     from opbench.model.run import Run as Run, RunInfo as RunInfo
-    from opbench.model.settings import Scope as Scope, Settings as Settings
+    from opbench.model.settings import SCOPES as SCOPES, Scope as Scope, Settings as Settings
     from opbench.model.summary import with_samples as with_samples
+    from opbench.processes.child import without_secrets as without_secrets
+    from opbench.reporters.flat import flat_row as flat_row
     from opbench.reporters.table import print_table as print_table
-    from opbench.reporters.text import format_case as format_case, format_time as format_time
+    from opbench.reporters.text import (
+        format_case as format_case,
+        format_time as format_time,
+        format_value as format_value,
+        printable as printable,
+    )
     from opbench.runner.local import run_locally as run_locally
     from opbench.store.documents import read_document as read_document
     from opbench.store.files import cache_dir as cache_dir, read_text as read_text, write_text as write_text
     from opbench.store.reading import load as load, load_runs as load_runs
+    from opbench.store.writing import new_run_folder as new_run_folder, refuse_used as refuse_used
     from opbench.worker.bench import bench as bench
     from opbench.worker.case import Case as Case, torch_dtype as torch_dtype
     from opbench.worker.check import Trial as Trial, check_close as check_close, merge_checks as merge_checks
@@ -69,30 +80,35 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "api.execution": ("execute", "run"),
-    "api.planning": ("catalogue", "plan"),
-    "cli.options": ("run_options",),
+    "api.importing": ("import_results",),
+    "api.planning": ("catalogue", "plan", "plugin_sources"),
+    "cli.options": ("json_option", "run_options"),
     "cli.progress": ("execute_with_progress",),
-    "errors": ("BadCase", "BadInput", "OpbenchError", "Rejected", "Unsupported"),
+    "errors": ("BadCase", "BadInput", "OpbenchError", "Rejected", "Unsupported", "describe"),
     "hookspecs": ("hookimpl",),
     "logs": ("log",),
     "model.catalogue": ("Catalogue", "OpInfo"),
-    "model.codec": ("from_data", "to_json"),
+    "model.codec": ("from_data", "to_data", "to_json"),
     "model.device": ("Device", "Environment", "Peaks"),
     "model.dtypes": ("dtype_name",),
     "model.extensions": ("Executor", "Importer", "Loader", "Metric", "MetricContext", "Reporter"),
     "model.flags": ("FLAGS",),
+    "model.floor": ("floor_us",),
     "model.job": ("Job", "Source"),
     "model.op": ("Implementation", "Op"),
     "model.result": ("Check", "Result", "Timing", "Work", "exit_code"),
     "model.run": ("Run", "RunInfo"),
-    "model.settings": ("Scope", "Settings"),
+    "model.settings": ("SCOPES", "Scope", "Settings"),
     "model.summary": ("with_samples",),
+    "processes.child": ("without_secrets",),
+    "reporters.flat": ("flat_row",),
     "reporters.table": ("print_table",),
-    "reporters.text": ("format_case", "format_time"),
+    "reporters.text": ("format_case", "format_time", "format_value", "printable"),
     "runner.local": ("run_locally",),
     "store.documents": ("read_document",),
     "store.files": ("cache_dir", "read_text", "write_text"),
     "store.reading": ("load", "load_runs"),
+    "store.writing": ("new_run_folder", "refuse_used"),
     "worker.bench": ("bench",),
     "worker.case": ("Case", "torch_dtype"),
     "worker.check": ("Trial", "check_close", "merge_checks"),

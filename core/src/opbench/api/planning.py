@@ -89,7 +89,9 @@ def _suite_files(given: Paths) -> list[Path]:
     files = []
     for path in _paths(given):
         inside = [
-            each for each in sorted(path.rglob("*")) if each.suffix.lower() in (".json", ".toml", ".yaml", ".yml")
+            each
+            for each in sorted(path.rglob("*"))
+            if each.suffix.lower() in (".json", ".toml", ".yaml", ".yml", ".csv")
         ]
         if path.is_dir() and not inside:
             raise BadInput(f"there is no suite file in {path}")

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 Template = Mapping[str, Any]
 """Keys and values that stand for cases: each list is an axis of a Cartesian product."""
 
+Match = tuple[Mapping[str, Any], Mapping[str, Any]]
+"""The case that a model's call amounts to, and the op's inputs in it."""
+
 INPUT_SETS = ("plain", "small", "spike")
 
 
@@ -65,6 +68,8 @@ class Op:
     """Other tools' keys that have no effect here; they are accepted with a note."""
     datasets: tuple[str, ...] = field(default=(), converter=_names)
     """The datasets that select the op. An op in any stays out of a bare `opbench run`."""
+    matches: Mapping[Callable[..., Any], Callable[..., Match | None]] = field(factory=dict)
+    """For `opbench capture`: torch functions, each with a function of the same arguments that recognises the op."""
 
     baseline: str = "torch"
     """The backend that speedups are over. Where it cannot run, `torch` is."""

@@ -34,6 +34,10 @@ class Settings:
     rtol: float | None = None
     inputs: str | None = None
     save: bool = False
+    allow_torch: bool = True
+    """False makes a sealed job reject work that is handed to torch or a vendor's library."""
+    calls: int | None = None
+    """How often a model makes this call in one step; reports weigh savings by it."""
     peak_flops: dict[str, float] | None = None
     """TFLOP/s by dtype; the key `*` stands for every dtype."""
     peak_bw: float | None = None

@@ -70,11 +70,13 @@ READERS: dict[str, Callable[[str, Any], Any]] = {
     "rtol": _at_least_zero,
     "inputs": _file,
     "save": values.switch,
+    "allow_torch": values.switch,
+    "calls": partial(values.integer, least=1),
     "peak_flops": _peak_flops,
     "peak_bw": _positive,
 }
 
-NEVER_AXES = ("timeout", "budget", "save", "peak_bw")
+NEVER_AXES = ("timeout", "budget", "save", "allow_torch", "calls", "peak_bw")
 """Rows that differ only in these would be the same job twice."""
 
 

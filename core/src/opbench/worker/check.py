@@ -21,6 +21,7 @@ class Trial:
     """One checked call, as `Op.check` sees it."""
 
     case: Case
+    backend: str
     inputs: dict[str, Any]
     """The inputs as they were before the call. Leave them unchanged."""
     arguments: dict[str, Any]

@@ -92,7 +92,7 @@ class Group:
         if entrant.outcome or call is None or not self._op.checkable:
             return None
         with self._own_turn(entrant):
-            check = problem.judge(call, is_torch=entrant.job.backend == "torch")
+            check = problem.judge(call, entrant.job.backend)
             if self._settings.save and self._folder and (occasion is None or not check.passed):
                 entrant.case.record("saved", saved.save_results(self._folder, call.produced(), problem.expected))
         if check and not check.passed:

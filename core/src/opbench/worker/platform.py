@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -39,6 +40,8 @@ class Platform(ABC):
     """Where truths are computed, if the device has no float64."""
     random_device: str | None = None
     """Where inputs are drawn, if the device has no seeded generator."""
+    library_kernels: re.Pattern[str] | None = None
+    """Matches the kernels with which torch or a vendor's library computes; copies and fills do not count."""
 
     device: Device
     torch_device: torch.device
@@ -103,6 +106,13 @@ class Platform(ABC):
     def release_memory(self) -> None:
         if hasattr(self.module, "empty_cache"):
             self.module.empty_cache()
+
+    def shared_memory(self, size: int, handle: str | None = None) -> tuple[torch.Tensor, str] | None:
+        """Device bytes that two processes see, and their handle: new ones, or those that `handle` names.
+
+        They are freed with the tensor. `None` makes sealed jobs cross through the host.
+        """
+        return None
 
     def spin(self, microseconds: float) -> Action:
         """A call that keeps the device busy for a known time, with which `doctor` tests the timer."""

@@ -82,14 +82,15 @@ class Problem:
             )
         return {name: self._described(name, truth) for name, truth in truths.items()}
 
-    def judge(self, call: Call, *, is_torch: bool = False) -> Check:
+    def judge(self, call: Call, backend: str) -> Check:
         """The verdict on what `call` last produced."""
         produced = call.produced()
-        default = functools.partial(self.compare, produced, is_torch=is_torch)
+        default = functools.partial(self.compare, produced, is_torch=backend == "torch")
         if self._op.check is None:
             return default()
         trial = Trial(
             case=self.case,
+            backend=backend,
             inputs=self.inputs,
             arguments=call.arguments,
             result=call.result,

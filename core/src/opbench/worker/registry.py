@@ -64,7 +64,9 @@ class Registry:
         return named[name]
 
     def implementations(self, op: str) -> list[Implementation]:
-        return [each.item for each in self.supplied_implementations[self.op(op).name].values()]
+        """Those of an op, or those that wait for an op which another source defines."""
+        known = self.supplied_implementations.get(op) or self.supplied_implementations[self.op(op).name]
+        return [each.item for each in known.values()]
 
     def implementation(self, op: str, backend: str, candidate: str | None = None) -> Implementation:
         known = self.supplied_implementations[self.op(op).name]

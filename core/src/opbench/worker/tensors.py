@@ -77,6 +77,8 @@ def is_unchanged(tensor: torch.Tensor, original: torch.Tensor) -> bool:
     """Whether a copy from `copy_tensors` still has its original's layout and bits."""
     if (tensor.shape, tensor.dtype) != (original.shape, original.dtype):
         return False
+    if not original.numel():
+        return True
     if not _is_plain(original):
         return torch.equal(tensor.to_dense().nan_to_num(), original.to_dense().nan_to_num())
     return tensor.stride() == original.stride() and torch.equal(_bits(tensor), _bits(original))
