@@ -8,12 +8,13 @@ from torch.nn.attention import SDPBackend
 from opbench import Implementation, Op, hookimpl
 from opbench_ops_attention import cases, flex, sdpa
 from opbench_ops_attention.accounting import work
-from opbench_ops_attention.masks import Causal, Mask, block_lists, causal_shift
-from opbench_ops_attention.operands import QUANTISED, dequantised, inputs, mask_of
+from opbench_ops_attention.fused import Fused, Operands, padded
+from opbench_ops_attention.masks import Mask, block_lists
+from opbench_ops_attention.operands import QUANTISED, inputs
 from opbench_ops_attention.reference import reference
 from opbench_ops_attention.truth import truth
 
-__all__ = ["QUANTISED", "Causal", "Mask", "block_lists", "causal_shift", "dequantised", "mask_of"]
+__all__ = ["QUANTISED", "Fused", "Mask", "Operands", "block_lists", "padded"]
 
 _CAUSAL = (False, True, "bottom_right")
 _OTHER_TOOLS_KEYS = {

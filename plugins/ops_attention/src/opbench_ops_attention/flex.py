@@ -32,20 +32,16 @@ def prepare(**arguments: Any) -> dict[str, Any]:
     """Lists the blocks that the causal edge cuts apart from the whole ones, which skip the mask function."""
     from torch.nn.attention.flex_attention import BlockMask
 
-    q, k, kept, mask = arguments["q"], arguments["k"], arguments["block_mask"], mask_of(arguments)
-    size, shift = mask.block_size, mask.shift
-    last_keys = torch.arange(0, mask.q_len, size, device=q.device)[:, None] + shift
-    first_keys = torch.arange(0, mask.kv_len, size, device=q.device)
-    whole = (first_keys + size).clamp(max=mask.kv_len) - 1 <= last_keys
-    cut = (first_keys < last_keys + size) & ~whole
+    q, k, mask = arguments["q"], arguments["k"], mask_of(arguments)
+    shift, (cut, whole) = mask.shift, mask.blocks()
 
     def sees(item: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
         return key <= row + shift
 
     block_mask = BlockMask.from_kv_blocks(
-        *block_lists(kept & cut),
-        *block_lists(kept & whole),
-        BLOCK_SIZE=size,
+        *block_lists(cut),
+        *block_lists(whole),
+        BLOCK_SIZE=mask.block_size,
         mask_mod=sees if mask.causal else None,
         seq_lengths=(mask.q_len, mask.kv_len),
     )

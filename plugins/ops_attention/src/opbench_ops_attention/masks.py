@@ -5,22 +5,13 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-Causal = bool | Literal["bottom_right"]
-
-
-def causal_shift(causal: Causal, q_len: int, kv_len: int) -> int:
-    """Row `i` sees keys up to `i + shift`. Without `causal`, that is all of them."""
-    if not causal:
-        return kv_len
-    return kv_len - q_len if causal == "bottom_right" else 0
-
 
 class Mask(NamedTuple):
     """The fields after `kv_len` are an attention op's arguments of the same names."""
 
     q_len: int
     kv_len: int
-    causal: Causal = False
+    causal: bool | Literal["bottom_right"] = False
     mask: str = "none"
     lengths: Tensor | None = None
     block_mask: Tensor | None = None
@@ -28,7 +19,15 @@ class Mask(NamedTuple):
 
     @property
     def shift(self) -> int:
-        return causal_shift(self.causal, self.q_len, self.kv_len)
+        """Row `i` sees keys up to `i + shift`, at most."""
+        if self.causal == "bottom_right" or self.mask == "causal_valid":
+            return self.kv_len - self.q_len
+        return 0 if self.causal else self.kv_len
+
+    @property
+    def has_diagonal(self) -> bool:
+        """Whether the first row sees fewer keys than there are. A causal step of decoding has no diagonal."""
+        return self.shift < self.kv_len - 1
 
     def spans(self, items: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         """For [items, rows], the first key seen and the one after the last, before any block mask."""
@@ -50,6 +49,15 @@ class Mask(NamedTuple):
             return seen
         blocks = self.block_mask[items[:, None, None], heads[..., None], rows // self.block_size]
         return seen & blocks[..., keys // self.block_size]
+
+    def blocks(self) -> tuple[Tensor, Tensor]:
+        """The kept blocks that the diagonal cuts, and those that it leaves whole."""
+        assert self.block_mask is not None
+        size, device = self.block_size, self.block_mask.device
+        first_rows_reach = torch.arange(0, self.q_len, size, device=device)[:, None] + self.shift
+        first_keys = torch.arange(0, self.kv_len, size, device=device)
+        whole = (first_keys + size).clamp(max=self.kv_len) - 1 <= first_rows_reach
+        return self.block_mask & (first_keys < first_rows_reach + size) & ~whole, self.block_mask & whole
 
 
 def random_blocks(scores: Tensor, sparsity: float) -> Tensor:

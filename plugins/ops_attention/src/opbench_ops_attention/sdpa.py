@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opbench import Case, Unsupported
+from opbench_ops_attention.fused import nothing_attended
 from opbench_ops_attention.masks import Mask
 from opbench_ops_attention.operands import QUANTISED, dequantised, mask_of
 
@@ -49,7 +50,7 @@ def prepare(kernel: SDPBackend | None, /, **arguments: Any) -> dict[str, Any]:
     """Turns the mask into what torch takes: a flag where it has one, else a bias on the scores."""
     q, k, mask = arguments["q"], arguments["k"], mask_of(arguments)
     options: dict[str, Any] = {"enable_gqa": q.shape[1] != k.shape[1]}
-    shift = None if mask.shift >= mask.kv_len - 1 else mask.shift
+    shift = mask.shift if mask.has_diagonal else None
     if mask.lengths is not None or mask.block_mask is not None or (shift and not _aligns_right(kernel, q, shift)):
         dtype = _emulated_as(arguments["quant"]) if "quant" in arguments else q.dtype
         options["attn_mask"] = _bias(mask, q, dtype)
@@ -66,8 +67,7 @@ def prepare(kernel: SDPBackend | None, /, **arguments: Any) -> dict[str, Any]:
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
     if not q.numel() or not k.numel():
-        # The fused kernels refuse empty operands. The sums tie the zeros to the inputs for autograd.
-        return q * 0 + (k.sum() + v.sum()) * 0
+        return nothing_attended(q, k, v)
     return functional.scaled_dot_product_attention(q, k, v, **options)
 
 

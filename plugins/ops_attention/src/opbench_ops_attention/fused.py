@@ -1,0 +1,68 @@
+"""What every fused kernel needs around it: autograd, empty operands, and head sizes that it cannot load."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opbench_ops_attention.masks import Mask
+
+
+class Operands(NamedTuple):
+    """Contiguous and not empty. `scale` is that of the scores, which padding a head does not change."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Mask
+    scale: float
+
+
+class Fused(NamedTuple):
+    """A pair of kernels, callable as an attention op."""
+
+    forward: Callable[[Operands], tuple[Tensor, Tensor]]
+    """Gives the output, and the statistics of each row that `backward` needs."""
+    backward: Callable[[Operands, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+    """Takes the output, the statistics and the output's gradient, and gives the gradients of Q, K and V."""
+    alignment: int
+    """Heads are padded with zeros to a multiple of this many values."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        if not q.numel() or not k.numel():
+            return nothing_attended(q, k, v)
+        head_dim, mask = q.shape[3], Mask(q.shape[2], k.shape[2], **options)
+        q, k, v = (padded(each, self.alignment) for each in (q, k, v))
+        if torch.is_grad_enabled():
+            output: Tensor = _Differentiable.apply(self, q, k, v, mask, head_dim**-0.5)
+        else:
+            output = self.forward(Operands(q, k, v, mask, head_dim**-0.5))[0]
+        return output[..., :head_dim] if output.shape[3] > head_dim else output
+
+
+def nothing_attended(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The output where Q or K is empty: zeros, which the sums tie to the inputs for autograd."""
+    return q * 0 + (k.sum() + v.sum()) * 0
+
+
+def padded(tensor: Tensor, multiple: int) -> Tensor:
+    """Contiguous, with zeros after each row to make its length a multiple."""
+    missing = -tensor.shape[-1] % multiple
+    return (functional.pad(tensor, (0, missing)) if missing else tensor).contiguous()
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: Fused, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
+        output, statistics = kernels.forward(Operands(q, k, v, mask, scale))
+        ctx.save_for_backward(q, k, v, output, statistics)
+        ctx.kernels, ctx.mask, ctx.scale = kernels, mask, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, output, statistics = ctx.saved_tensors
+        operands = Operands(q, k, v, ctx.mask, ctx.scale)
+        return None, *ctx.kernels.backward(operands, output, statistics, incoming.contiguous()), None, None

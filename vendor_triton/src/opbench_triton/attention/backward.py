@@ -1,0 +1,140 @@
+"""The backward kernels. One owns tiles of dQ and the other tiles of dK and dV, so neither needs atomics."""
+
+import triton
+import triton.language as tl
+
+from opbench_triton.attention.steps import LOG2_E, load_tile, place, product, store_tile
+
+_VARYING = ["heads", "group", "band", "tiles", "q_len", "kv_len", "shift"]
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def query_gradients(
+    q: tl.tensor_descriptor,
+    k: tl.tensor_descriptor,
+    v: tl.tensor_descriptor,
+    output: tl.tensor_descriptor,
+    d_output: tl.tensor_descriptor,
+    dq: tl.tensor_descriptor,
+    log_sums: tl.tensor,
+    centres: tl.tensor,
+    lengths: tl.tensor | None,
+    scale: float,
+    heads: int,
+    group: int,
+    band: int,
+    tiles: int,
+    padded_len: int,
+    q_len: int,
+    kv_len: int,
+    shift: int,
+    MASKED: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    """Also fills `centres`, each row's weighted mean of dP, for `key_gradients`."""
+    ROWS: tl.constexpr = q.block_shape[1]
+    KEYS: tl.constexpr = k.block_shape[1]
+    head, tile = place(tiles, band)
+    kv_head, first_row = head // group, (tiles - 1 - tile) * ROWS
+    rows = first_row + tl.arange(0, ROWS)
+    queries, incoming = load_tile(q, head, first_row), load_tile(d_output, head, first_row)
+    centre = tl.sum(incoming.to(tl.float32) * load_tile(output, head, first_row).to(tl.float32), 1)
+    tl.store(centres + head.to(tl.int64) * padded_len + rows, centre)
+    log_sum = tl.load(log_sums + head.to(tl.int64) * padded_len + rows)
+    length = kv_len if lengths is None else tl.load(lengths + head // heads)
+    stops = tl.minimum(rows + shift + 1, length)
+    whole, stop = tl.minimum(first_row + shift + 1, length), tl.minimum(first_row + shift + ROWS, length)
+
+    total = tl.zeros((ROWS, q.block_shape[2]), tl.float32)
+    middle = tl.maximum(whole, 0) // KEYS * KEYS
+    for phase in tl.static_range(2 if SPLIT and MASKED else 1):
+        low, high = 0, stop
+        if SPLIT and MASKED:
+            if phase == 0:
+                high = middle
+            else:
+                low = middle
+        for key in range(low, high, KEYS):
+            keys = load_tile(k, kv_head, key)
+            scores = product(queries, keys.T)
+            d_weights = product(incoming, load_tile(v, kv_head, key).T)
+            weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[:, None])
+            if MASKED and not SPLIT:
+                if key + KEYS > whole:
+                    weights = tl.where(tl.arange(0, KEYS)[None, :] < (stops - key)[:, None], weights, 0)
+            elif MASKED and phase == 1:
+                weights = tl.where(tl.arange(0, KEYS)[None, :] < (stops - key)[:, None], weights, 0)
+            total = product(weights * (d_weights - centre[:, None]), keys, total)
+    store_tile(dq, head, first_row, total * scale)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def key_gradients(
+    q: tl.tensor_descriptor,
+    k: tl.tensor_descriptor,
+    v: tl.tensor_descriptor,
+    d_output: tl.tensor_descriptor,
+    dk: tl.tensor_descriptor,
+    dv: tl.tensor_descriptor,
+    log_sums: tl.tensor,
+    centres: tl.tensor,
+    lengths: tl.tensor | None,
+    scale: float,
+    heads: int,
+    group: int,
+    band: int,
+    tiles: int,
+    padded_len: int,
+    q_len: int,
+    kv_len: int,
+    shift: int,
+    MASKED: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    """Works on transposed scores, so that they feed the next products from registers.
+
+    Rows past `q_len` need no mask, since their dO reads as zero.
+    """
+    ROWS: tl.constexpr = q.block_shape[1]
+    KEYS: tl.constexpr = k.block_shape[1]
+    kv_head, tile = place(tiles, band)
+    first_key = tile * KEYS
+    positions = first_key + tl.arange(0, KEYS)
+    keys, values = load_tile(k, kv_head, first_key), load_tile(v, kv_head, first_key)
+    length = kv_len if lengths is None else tl.load(lengths + kv_head * group // heads)
+    first = tl.maximum(first_key - shift, 0) // ROWS
+    last = tl.where(first_key < length, tl.maximum(tl.cdiv(q_len, ROWS), first), first)
+    whole = tl.minimum(tl.maximum(tl.cdiv(tl.maximum(first_key + KEYS - 1 - shift, 0), ROWS), first), last)
+
+    d_keys = tl.zeros((KEYS, k.block_shape[2]), tl.float32)
+    d_values = tl.zeros((KEYS, k.block_shape[2]), tl.float32)
+    for phase in tl.static_range(2 if SPLIT and MASKED else 1):
+        low, high = first, last
+        if SPLIT and MASKED:
+            if phase == 0:
+                high = whole
+            else:
+                low = whole
+        # One flat loop over the group's heads and their rows keeps the loads in flight between heads.
+        head, row = kv_head * group, low * ROWS
+        for _ in range((high - low) * group):
+            statistics = head.to(tl.int64) * padded_len + tl.multiple_of(row, ROWS) + tl.arange(0, ROWS)
+            queries, incoming = load_tile(q, head, row), load_tile(d_output, head, row)
+            scores = product(keys, queries.T)
+            weights = tl.exp2(scores * (scale * LOG2_E) - tl.load(log_sums + statistics)[None, :])
+            if MASKED and not SPLIT:
+                if row < whole * ROWS:
+                    weights = tl.where(tl.arange(0, ROWS)[None, :] >= (positions - shift - row)[:, None], weights, 0)
+            elif MASKED and phase == 0:
+                weights = tl.where(tl.arange(0, ROWS)[None, :] >= (positions - shift - row)[:, None], weights, 0)
+            d_weights = product(values, incoming.T)
+            d_scores = weights * (d_weights - tl.load(centres + statistics)[None, :])
+            d_values = product(weights, incoming, d_values)
+            d_keys = product(d_scores, queries, d_keys)
+            wraps = row + ROWS == high * ROWS
+            head, row = head + wraps, tl.where(wraps, low * ROWS, row + ROWS)
+    if lengths is not None:
+        d_keys = tl.where(positions[:, None] < length, d_keys, 0)
+        d_values = tl.where(positions[:, None] < length, d_values, 0)
+    store_tile(dk, kv_head, first_key, d_keys * scale)
+    store_tile(dv, kv_head, first_key, d_values)

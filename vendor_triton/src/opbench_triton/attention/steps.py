@@ -1,0 +1,35 @@
+"""What the forward and backward kernels share. Operands are descriptors of [batch × heads, sequence, head_dim]."""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def load_tile(tensor: tl.tensor_descriptor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Whatever lies past the end of the sequence or the head reads as zero."""
+    return tensor.load([head, row, 0]).reshape(tensor.block_shape[1], tensor.block_shape[2])
+
+
+@triton.jit
+def store_tile(tensor: tl.tensor_descriptor, head: tl.tensor, row: tl.tensor, values: tl.tensor) -> None:
+    tensor.store([head, row, 0], values.to(tensor.dtype).reshape(tensor.block_shape))
+
+
+@triton.jit
+def product(left: tl.tensor, right: tl.tensor, total: tl.tensor | None = None) -> tl.tensor:
+    """At the precision of `right`. Three TF32 products keep fp32's accuracy on the tensor cores."""
+    return tl.dot(left.to(right.dtype), right, total, input_precision="tf32x3" if right.dtype.is_fp32() else "ieee")
+
+
+@triton.jit
+def place(tiles: tl.tensor, band: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's head and tile. Within a band of heads, every head's first tile comes before any second.
+
+    Causal tiles are unequal, and the long ones must start early or the GPU ends half idle. A band fits in L2.
+    """
+    first = tl.program_id(0) // (band * tiles) * band
+    within = tl.program_id(0) - first * tiles
+    width = tl.minimum(band, tl.num_programs(0) // tiles - first)
+    return first + within % width, within // width

@@ -1,0 +1,32 @@
+"""The tile sizes of the attention kernels."""
+
+from typing import NamedTuple
+
+
+class Tiles(NamedTuple):
+    """A program's queries and keys at each step, and how it runs."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    registers: int | None = None
+    split: bool = False
+
+
+def forward_tiles(width: int, itemsize: int, q_len: int, steps: int) -> Tiles:
+    if itemsize == 4:
+        return Tiles(64, 32, 4, 2) if width <= 128 else Tiles(32, 16, 4, 1)
+    if width > 128:
+        return Tiles(64, 64, 4, 2)
+    if q_len <= 64:
+        return Tiles(64, 64, 4, 3)
+    return Tiles(128, 128, 8, 2)
+
+
+def backward_tiles(width: int, itemsize: int) -> tuple[Tiles, Tiles]:
+    if itemsize == 4:
+        return (Tiles(32, 32, 4, 1),) * 2 if width <= 128 else (Tiles(16, 16, 4, 1),) * 2
+    if width > 128:
+        return Tiles(64, 32, 4, 2), Tiles(32, 64, 8, 2)
+    return Tiles(128, 64, 8, 3), Tiles(64, 128, 8, 2)
