@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from opbench import Case, Expected
-from opbench.worker.formats import relative_distance
+from opbench import Case, Expected, relative_distance
 from opbench_ops_matmul.tiers import Operand
 
 _CHUNK_VALUES = 2**24

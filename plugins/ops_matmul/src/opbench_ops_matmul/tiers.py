@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opbench import Case
-from opbench.worker.formats import MX_BLOCK, QuantFormat, dequantize, quantize
+from opbench import MX_BLOCK, Case, QuantFormat, dequantize, quantize
 
 OUTPUT_DTYPE = "bf16"
 
