@@ -1,0 +1,14 @@
+"""SwiGLU, softmax, GELU and SiLU."""
+
+from collections.abc import Iterator
+
+from opbench import Implementation, hookimpl
+from opbench_triton.backend import triton_backend
+
+
+@hookimpl
+def opbench_implementations() -> Iterator[Implementation]:
+    supports = "fwd, bwd; bf16, fp16, fp32"
+    for op in ("swiglu", "gelu", "silu"):
+        yield triton_backend(op, f"{__name__}.elementwise:build_{op}", supports=supports)
+    yield triton_backend("softmax", f"{__name__}.softmax:build", supports=f"{supports}; any width")

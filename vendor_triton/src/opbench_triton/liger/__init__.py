@@ -1,0 +1,29 @@
+"""Liger's Triton kernels, as a backend where liger-kernel is installed."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from attrs import evolve
+
+from opbench import Implementation, hookimpl
+from opbench_triton.backend import triton_backend
+
+_SUPPORTS = {
+    "rms_norm": "fwd, bwd; bf16, fp16, fp32; up to 65,536 columns",
+    "layer_norm": "fwd, bwd; bf16, fp16, fp32; up to 65,536 columns",
+    "swiglu": "fwd, bwd, not fwd_bwd; bf16, fp16, fp32; up to 65,536 columns",
+    "softmax": "fwd, bwd; bf16, fp16, fp32; up to 65,536 columns",
+}
+
+
+def implementations() -> Iterator[Implementation]:
+    for op, supports in _SUPPORTS.items():
+        backend = triton_backend(op, f"{__name__}.calls:build_{op}", supports=supports, backend="liger")
+        # Liger asks the device about itself, so the interpreter cannot stand in for one.
+        yield evolve(backend, platforms=("nvidia",), platform_hint="")
+
+
+@hookimpl
+def opbench_implementations() -> Iterator[Implementation]:
+    if find_spec("liger_kernel"):
+        yield from implementations()

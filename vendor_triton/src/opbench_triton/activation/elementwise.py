@@ -1,0 +1,114 @@
+"""GELU, SiLU and SwiGLU. Each is x · cdf(x) for some distribution; SwiGLU multiplies by a second tensor as well."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from opbench import Case
+from opbench_triton.rounding import store_rounded
+from opbench_triton.tiling import Tiling, ceil_div
+
+_SQRT_HALF = tl.constexpr(0.7071067811865476)
+_NORMAL_PEAK = tl.constexpr(0.3989422804014327)
+
+
+@functools.cache
+def choose_tiling(itemsize: int) -> Tiling:
+    return Tiling(rows=1, cols=4096 // itemsize, warps=4)
+
+
+@triton.jit
+def _cdf_and_density(x: tl.tensor, DISTRIBUTION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    if DISTRIBUTION == "normal":
+        cdf = 0.5 + 0.5 * tl.erf(x * _SQRT_HALF)
+        density = _NORMAL_PEAK * tl.exp(-0.5 * x * x)
+    else:
+        cdf = tl.sigmoid(x)
+        density = cdf * (1 - cdf)
+    return cdf, density
+
+
+@triton.jit
+def activate(
+    x: tl.tensor, value: tl.tensor, y: tl.tensor, count: tl.int64, DISTRIBUTION: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    inside = index < count
+    gate = tl.load(x + index, inside).to(tl.float32)
+    factor = 1.0 if value is None else tl.load(value + index, inside).to(tl.float32)
+    cdf, _ = _cdf_and_density(gate, DISTRIBUTION)
+    store_rounded(y + index, gate * cdf * factor, inside)
+
+
+@triton.jit
+def differentiate(
+    dy: tl.tensor,
+    x: tl.tensor,
+    value: tl.tensor,
+    dx: tl.tensor,
+    dvalue: tl.tensor,
+    count: tl.int64,
+    DISTRIBUTION: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    inside = index < count
+    incoming, gate = tl.load(dy + index, inside).to(tl.float32), tl.load(x + index, inside).to(tl.float32)
+    factor = 1.0 if value is None else tl.load(value + index, inside).to(tl.float32)
+    cdf, density = _cdf_and_density(gate, DISTRIBUTION)
+    store_rounded(dx + index, incoming * factor * (cdf + gate * density), inside)
+    if value is not None:
+        store_rounded(dvalue + index, incoming * gate * cdf, inside)
+
+
+def _launch(kernel: Any, distribution: str, first: torch.Tensor, *others: torch.Tensor | None) -> None:
+    tile, count = choose_tiling(first.itemsize), first.numel()
+    kernel[ceil_div(count, tile.cols),](first, *others, count, distribution, tile.cols, num_warps=tile.warps)
+
+
+def forward(distribution: str, x: torch.Tensor, value: torch.Tensor | None) -> torch.Tensor:
+    y = torch.empty_like(x)
+    _launch(activate, distribution, x, value, y)
+    return y
+
+
+def backward(
+    distribution: str, dy: torch.Tensor, x: torch.Tensor, value: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    dx, dvalue = torch.empty_like(x), None if value is None else torch.empty_like(value)
+    _launch(differentiate, distribution, dy, x, value, dx, dvalue)
+    return dx, dvalue
+
+
+class _Activation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, distribution: str, x: torch.Tensor, value: torch.Tensor | None) -> torch.Tensor:
+        ctx.distribution = distribution
+        ctx.save_for_backward(x, value)
+        return forward(distribution, x, value)
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *backward(ctx.distribution, dy.contiguous(), *ctx.saved_tensors)
+
+
+def _activation(distribution: str, x: torch.Tensor, value: torch.Tensor | None = None) -> torch.Tensor:
+    tracked = x.requires_grad or (value is not None and value.requires_grad)
+    compute: Callable[..., torch.Tensor] = _Activation.apply if tracked else forward
+    return compute(distribution, x.contiguous(), None if value is None else value.contiguous())
+
+
+def build_gelu(case: Case) -> Callable[..., torch.Tensor]:
+    return lambda x: _activation("normal", x)
+
+
+def build_silu(case: Case) -> Callable[..., torch.Tensor]:
+    return lambda x: _activation("logistic", x)
+
+
+def build_swiglu(case: Case) -> Callable[..., torch.Tensor]:
+    return lambda gate, value: _activation("logistic", gate, value)

@@ -1,0 +1,120 @@
+"""Softmax by row: one read of each input, or two where a row outgrows the registers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from opbench import Case
+from opbench_triton.rounding import store_rounded
+from opbench_triton.tiling import Tiling, ceil_div, clamp, power_of_two
+
+_WIDEST_TILE = 32768
+_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+
+
+@functools.cache
+def choose_tiling(cols: int, itemsize: int, inputs: int) -> Tiling:
+    width = power_of_two(cols)
+    if width * inputs > _WIDEST_TILE:
+        return Tiling(rows=1, cols=16384, warps=32)
+    rows = max(4096 // (width * itemsize), 1)
+    return Tiling(rows, width, warps=clamp(width // 512, 4, 16))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def probabilities(
+    x: tl.tensor, y: tl.tensor, rows: tl.int64, COLS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    lane = tl.arange(0, TILE_COLS)[None, :]
+    x += row * COLS
+    y += row * COLS
+    if COLS <= TILE_COLS:
+        inside = (row < rows) & (lane < COLS)
+        values = tl.load(x + lane, inside, other=-float("inf"), eviction_policy="evict_first").to(tl.float32)
+        powers = tl.exp(values - tl.max(values, 1, keep_dims=True))
+        store_rounded(y + lane, powers * (1 / tl.sum(powers, 1, keep_dims=True)), inside)
+    else:
+        tl.static_assert(TILE_ROWS == 1)
+        # The running maximum starts finite, so that a leading tile of −∞ adds zeros and not NaN.
+        top, sums = tl.full([], _LOWEST, tl.float32), tl.zeros([1, TILE_COLS], tl.float32)
+        for start in range(0, COLS, TILE_COLS):
+            col = start + lane
+            values = tl.load(x + col, col < COLS, other=-float("inf"), eviction_policy="evict_last").to(tl.float32)
+            higher = tl.maximum(top, tl.max(values))
+            top, sums = higher, sums * tl.exp(top - higher) + tl.exp(values - higher)
+        scale = 1 / tl.sum(sums)
+        # Backwards, since the end of the row is likeliest still to be in L2.
+        for done in range(0, COLS, TILE_COLS):
+            col = (COLS - 1) // TILE_COLS * TILE_COLS - done + lane
+            values = tl.load(x + col, col < COLS, eviction_policy="evict_first").to(tl.float32)
+            store_rounded(y + col, tl.exp(values - top) * scale, col < COLS)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gradient(
+    dy: tl.tensor,
+    y: tl.tensor,
+    dx: tl.tensor,
+    rows: tl.int64,
+    COLS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+) -> None:
+    """dx = y · (dy − Σ y · dy). The last tile of a row stays in registers, and any others are read twice."""
+    row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    lane = tl.arange(0, TILE_COLS)[None, :]
+    at = row * COLS + lane
+    last: tl.constexpr = (COLS - 1) // TILE_COLS * TILE_COLS
+    products = tl.zeros([TILE_ROWS, TILE_COLS], tl.float32)
+    for start in range(0, last, TILE_COLS):
+        incoming, chances = _load_pair(dy, y, at + start, row < rows, "evict_last")
+        products += incoming * chances
+    inside = (row < rows) & (last + lane < COLS)
+    incoming, chances = _load_pair(dy, y, at + last, inside, "evict_first")
+    expected = tl.sum(products + incoming * chances, 1, keep_dims=True)
+    store_rounded(dx + at + last, chances * (incoming - expected), inside)
+    for done in range(TILE_COLS, last + 1, TILE_COLS):
+        incoming, chances = _load_pair(dy, y, at + last - done, row < rows, "evict_first")
+        store_rounded(dx + at + last - done, chances * (incoming - expected), row < rows)
+
+
+@triton.jit
+def _load_pair(
+    a: tl.tensor, b: tl.tensor, at: tl.tensor, mask: tl.tensor, POLICY: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    first = tl.load(a + at, mask, other=0.0, eviction_policy=POLICY)
+    return first.to(tl.float32), tl.load(b + at, mask, other=0.0, eviction_policy=POLICY).to(tl.float32)
+
+
+def _launch(kernel: Any, *inputs: torch.Tensor) -> torch.Tensor:
+    result = torch.empty_like(inputs[0])
+    rows, cols = result.shape
+    tile = choose_tiling(cols, result.itemsize, len(inputs))
+    kernel[ceil_div(rows, tile.rows),](*inputs, result, rows, cols, tile.rows, tile.cols, num_warps=tile.warps)
+    return result
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        y = _launch(probabilities, x)
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> torch.Tensor:
+        return _launch(gradient, dy.contiguous(), *ctx.saved_tensors)
+
+
+def softmax(x: torch.Tensor) -> torch.Tensor:
+    y: torch.Tensor = _Softmax.apply(x.contiguous()) if x.requires_grad else _launch(probabilities, x.contiguous())
+    return y
+
+
+def build(case: Case) -> Callable[..., torch.Tensor]:
+    return softmax

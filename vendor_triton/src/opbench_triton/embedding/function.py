@@ -1,0 +1,33 @@
+"""The embedding bag as a differentiable function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opbench import Case, Unsupported
+from opbench_triton.embedding.backward import MOST_IDS, backward
+from opbench_triton.embedding.forward import forward
+
+
+class _BagMean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(ids)
+        ctx.table_rows = len(weight)
+        return forward(weight, ids)
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return backward(dy.contiguous(), ctx.saved_tensors[0], ctx.table_rows), None
+
+
+def embedding_bag_mean(weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    compute: Callable[..., torch.Tensor] = _BagMean.apply if weight.requires_grad else forward
+    return compute(weight.contiguous(), ids.contiguous())
+
+
+def build(case: Case) -> Callable[..., torch.Tensor]:
+    if case.mode != "fwd" and case["batch_size"] * case["bag_size"] > MOST_IDS:
+        raise Unsupported(f"the backward pass takes at most {MOST_IDS:,} ids")
+    return embedding_bag_mean
