@@ -28,7 +28,9 @@ def with_metrics(result: Result, peaks: Peaks, baseline: Result | None) -> Resul
     installed: dict[str, Metric] = plugins.extensions("metrics")
     context = MetricContext(peaks=peaks, baseline=baseline)
     computed = {
-        name: value for name, metric in installed.items() if (value := _value(metric, result, context)) is not None
+        name: value
+        for name, metric in installed.items()
+        if (value := metric_value(metric, result, context)) is not None
     }
     kept = {name: value for name, value in result.metrics.items() if name not in installed}
     flags = tuple(flag for flag in result.flags if flag != "above_peak")
@@ -63,7 +65,7 @@ def _is_flat(rows: Sequence[Result]) -> bool:
     )
 
 
-def _value(metric: Metric, result: Result, context: MetricContext) -> float | None:
+def metric_value(metric: Metric, result: Result, context: MetricContext) -> float | None:
     try:
         value = metric.compute(result, context)
         return float(value) if value is not None and math.isfinite(value) else None

@@ -34,9 +34,14 @@ def speedup(result: Result, context: MetricContext) -> float | None:
     return baseline / result.time_us if baseline and result.time_us else None
 
 
+def peak_dtype(result: Result) -> str | None:
+    """The dtype that the row computes in."""
+    dtype = (result.work and result.work.dtype) or result.case.get("dtype")
+    return dtype if isinstance(dtype, str) else None
+
+
 def peak_tflops(result: Result, peaks: Peaks) -> float | None:
-    """The peak of the dtype that the row computes in."""
-    return peaks.tflops_for((result.work and result.work.dtype) or result.case.get("dtype"))
+    return peaks.tflops_for(peak_dtype(result))
 
 
 def floor_us(result: Result, peaks: Peaks) -> float | None:

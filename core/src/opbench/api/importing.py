@@ -9,9 +9,9 @@ from attrs import evolve
 from opbench import plugins
 from opbench.analysis.derive import with_metrics
 from opbench.analysis.merging import baseline_finder
+from opbench.analysis.provenance import imported
 from opbench.api.planning import PathLike
 from opbench.errors import BadInput
-from opbench.importers.rows import imported
 from opbench.logs import log
 from opbench.model.device import Peaks
 from opbench.model.extensions import Importer

@@ -7,9 +7,9 @@ from typing import Any
 from attrs import asdict
 
 from opbench.analysis.merging import newest
+from opbench.analysis.provenance import is_imported
 from opbench.api.planning import Names, PathLike, Paths, catalogue
 from opbench.errors import BadInput
-from opbench.importers.rows import is_imported
 from opbench.logs import log
 from opbench.model.catalogue import Catalogue, OpInfo
 from opbench.model.device import Device

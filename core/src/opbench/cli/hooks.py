@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import click
 
-from opbench.cli import calibrate, doctor, importing, listing, run
+from opbench.cli import baseline, calibrate, compare, doctor, importing, listing, report, run
 from opbench.hookspecs import hookimpl
 
 
 @hookimpl
 def opbench_commands() -> Iterator[click.Command]:
-    for module in (run, listing, doctor, calibrate, importing):
+    for module in (run, listing, doctor, calibrate, report, baseline, compare, importing):
         yield module.command

@@ -1,4 +1,4 @@
-"""What all imported rows have in common."""
+"""What the built-in importers share."""
 
 import contextlib
 import json
@@ -7,29 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from attrs import evolve
-
 from opbench.errors import BadInput, quoted
 from opbench.model.dtypes import dtype_name
-from opbench.model.result import Result
 from opbench.model.settings import Settings
 from opbench.store.files import read_text
 
 LARGEST_BYTES = 256 * 2**20
 UNSAID = Settings(scope=None, cache=None, sustain=None, sealed=None, seed=None)
 
-_ORIGIN = "imported_from"
 _HEAD_BYTES = 2**16
-
-
-def imported(row: Result, importer: str) -> Result:
-    """The row, marked as another tool's. Whatever that tool checked, opbench did not."""
-    flags = tuple(dict.fromkeys((*row.flags, "unchecked"))) if row.status == "ok" else row.flags
-    return evolve(row, check=None, flags=flags, extra={_ORIGIN: importer, **row.extra})
-
-
-def is_imported(row: Result) -> bool:
-    return _ORIGIN in row.extra
 
 
 def head(path: Path, *suffixes: str) -> str:

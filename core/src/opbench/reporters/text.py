@@ -1,7 +1,7 @@
 """Figures and cases as people read them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 
@@ -25,3 +25,17 @@ def format_value(value: Any) -> str:
 def printable(text: str) -> str:
     """Without the control characters with which a name or a message could redraw a terminal."""
     return "".join(each if each.isprintable() or each == "\n" else " " if each.isspace() else "\ufffd" for each in text)
+
+
+def plain_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, figures: Collection[str] = ()) -> str:
+    """Aligned columns that never wrap, so that logs can be searched. Empty columns are left out."""
+    body = [[" ".join(printable(cell).split()) for cell in row] for row in rows]
+    widths = {
+        index: max(len(row[index]) for row in (header, *body))
+        for index in range(len(header))
+        if any(row[index] for row in body)
+    }
+    return "\n".join(
+        "  ".join(f"{row[i]:{'>' if header[i] in figures else '<'}{width}}" for i, width in widths.items()).rstrip()
+        for row in (header, *body)
+    )

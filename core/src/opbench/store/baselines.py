@@ -22,6 +22,11 @@ _KIND = "opbench baseline"
 _LARGEST_BYTES = 512 * 2**20
 
 
+def baseline_file(path: Path) -> Path:
+    """The file that `path` means, which may be a folder to keep it in."""
+    return path / BASELINE_FILE if path.is_dir() else path
+
+
 def load_runs_or_baseline(path: Path) -> list[Run]:
     """The runs in a baseline file, or in and under a folder, which must have rows."""
     if path.is_file() and path.name not in (RESULTS_FILE, INFO_FILE):
@@ -35,11 +40,10 @@ def load_runs_or_baseline(path: Path) -> list[Run]:
     return runs
 
 
-def load_baseline(path: Path, current: object = "RUN_FOLDER") -> list[Run]:
+def load_baseline(path: Path, *current: Path) -> list[Run]:
     """As `load_runs_or_baseline`, but where there is nothing the error shows how to make a baseline."""
     if not (path.is_file() or (path / BASELINE_FILE).is_file() or any(path.rglob(RESULTS_FILE))):
-        file = path / BASELINE_FILE if path.is_dir() else path
-        command = shlex.join(["opbench", "baseline", str(current), "--out", str(file)])
+        command = shlex.join(map(str, ["opbench", "baseline", *(current or ["RUN"]), "--out", baseline_file(path)]))
         raise BadInput(f"there is no baseline at {path}; make one from a run that you trust: {command}")
     return load_runs_or_baseline(path)
 

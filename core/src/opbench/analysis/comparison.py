@@ -1,0 +1,70 @@
+"""What a gate found."""
+
+from collections import Counter
+from typing import Literal, get_args
+
+from attrs import frozen
+
+from opbench.model.result import Result
+
+Verdict = Literal["regressed", "broken", "missing", "inconclusive", "not comparable", "improved", "new", "unchanged"]
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+FAILING: tuple[Verdict, ...] = ("regressed", "broken", "missing")
+
+_UNCOMPARED: tuple[Verdict, ...] = ("missing", "not comparable", "new")
+
+
+@frozen(kw_only=True)
+class Finding:
+    """One job's verdict. `ratio` is the current figure over the baseline's, within `low` and `high` at 95%."""
+
+    verdict: Verdict
+    baseline: Result | None
+    current: Result | None
+    threshold: float
+    baseline_value: float | None = None
+    current_value: float | None = None
+    ratio: float | None = None
+    low: float | None = None
+    high: float | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def row(self) -> Result:
+        """The current row, or the baseline's where there is none."""
+        row = self.current or self.baseline
+        assert row
+        return row
+
+
+@frozen(kw_only=True)
+class Difference:
+    """A driver, package or precision flag that is not what it was. `None` is absent."""
+
+    name: str
+    baseline: str | None
+    current: str | None
+
+
+@frozen(kw_only=True)
+class Comparison:
+    """A baseline held against current results. The gravest findings come first."""
+
+    metric: str
+    findings: tuple[Finding, ...]
+    differences: tuple[Difference, ...] = ()
+    advice: str | None = None
+    """How to get an answer, where there is none."""
+
+    @property
+    def counts(self) -> dict[Verdict, int]:
+        counted = Counter(finding.verdict for finding in self.findings)
+        return {verdict: counted[verdict] for verdict in VERDICTS}
+
+    @property
+    def exit_code(self) -> int:
+        """3 if nothing could be compared, else 1 for a failure, else 4 if any job is inconclusive, else 0."""
+        verdicts = {finding.verdict for finding in self.findings}
+        if verdicts.issubset(_UNCOMPARED):
+            return 3
+        return 1 if verdicts.intersection(FAILING) else 4 if "inconclusive" in verdicts else 0

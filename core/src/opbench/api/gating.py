@@ -1,0 +1,94 @@
+"""Baselines, and holding results against them."""
+
+import math
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from attrs import evolve
+
+from opbench.analysis import gate
+from opbench.analysis.comparison import Comparison, Finding
+from opbench.analysis.filters import row_filter
+from opbench.analysis.gauges import TIME, Gauge
+from opbench.analysis.merging import newest
+from opbench.api.planning import PathLike
+from opbench.api.reporting import each_path, filtered, runs_in
+from opbench.errors import BadInput, Unsupported, quoted
+from opbench.logs import log
+from opbench.model.keys import identity
+from opbench.model.result import Result
+from opbench.store import baselines
+
+DEFAULT_THRESHOLD = 0.03
+CI_ROUNDS = 5
+
+_MOST_ROUNDS_ADVISED = 40
+
+
+def write_baseline(paths: PathLike | Iterable[PathLike], out: PathLike, *, only: Sequence[str] = ()) -> list[Result]:
+    """`opbench baseline`: stores the newest row of each job in the file `out`, and gives those rows."""
+    runs = newest(filtered(runs_in(paths), only), identity)
+    rows = [row for run in runs for row in run.results]
+    if not any(row.status == "ok" for row in rows):
+        raise Unsupported("no row is ok, so there is nothing to hold later runs against")
+    baselines.write_baseline(baselines.baseline_file(Path(out)), runs)
+    if failed := sum(row.failed for row in rows):
+        log.warning(f"{failed:,} of the baseline's rows are failures, so their jobs are not gated")
+    if any(row.timing and len(row.timing.round_medians_us) == 1 for row in rows):
+        log.info(f"a run with --set rounds={CI_ROUNDS} makes a baseline that knows how processes differ")
+    return rows
+
+
+def compare(
+    baseline: PathLike,
+    current: PathLike | Iterable[PathLike],
+    *,
+    threshold: float = DEFAULT_THRESHOLD,
+    op_thresholds: Mapping[str, float] | None = None,
+    metric: str = TIME,
+    higher_is_better: bool | None = None,
+    only: Sequence[str] = (),
+) -> Comparison:
+    """`opbench compare`. Each side is a baseline file or a folder of runs; `only` takes the texts of `--filter`."""
+    folders = each_path(current)
+    old_runs = baselines.load_baseline(Path(baseline).expanduser(), *folders)
+    new_runs = runs_in(folders)
+    rows = [row for run in (*old_runs, *new_runs) for row in run.results]
+    thresholds = _thresholds(threshold, op_thresholds or {}, {row.op for row in rows})
+    gauge = Gauge.named(metric, {name for row in rows for name in row.metrics}, higher_is_better)
+    wanted = row_filter([only] if isinstance(only, str) else only, rows)
+    old, new = gate.Side(old_runs, wanted), gate.Side(new_runs, wanted)
+    findings = tuple(gate.findings(old, new, gauge, thresholds.__getitem__))
+    comparison = Comparison(metric=gauge.name, findings=findings, differences=tuple(gate.differences(old, new)))
+    return evolve(comparison, advice=_advice(comparison, shlex.quote(str(baseline))))
+
+
+def _thresholds(default: float, by_op: Mapping[str, float], ops: set[str]) -> dict[str, float]:
+    if unknown := next((op for op in by_op if op not in ops), None):
+        raise BadInput.unknown("op for --threshold", unknown, ops)
+    for value in (default, *by_op.values()):
+        if not 0 <= value < 1:
+            raise BadInput(f"a threshold is a share from 0 to under 1, such as 0.03 or 3%, not {quoted(value)}")
+    return {op: by_op.get(op, default) for op in ops}
+
+
+def _advice(comparison: Comparison, baseline: str) -> str | None:
+    if comparison.exit_code == 3:
+        return f"To measure the baseline's own jobs, on the same model of device: opbench run --like {baseline}"
+    if not (open_ := [each for each in comparison.findings if each.verdict == "inconclusive"]):
+        return None
+    rounds = min(max(CI_ROUNDS, *map(_rounds_needed, open_)), _MOST_ROUNDS_ADVISED)
+    return (
+        f"To get an answer, measure on an idle device with more rounds: opbench run --like {baseline} "
+        f"--set rounds={rounds}. If the interval stays wide, make the baseline anew with as many. "
+        "If it is narrow, the change is about as large as the threshold."
+    )
+
+
+def _rounds_needed(finding: Finding) -> int:
+    """Intervals shrink with the root of the rounds; the aim is half the threshold."""
+    had = len(finding.row.timing.round_medians_us) if finding.row.timing else 0
+    if had < 2 or not (finding.low and finding.high and finding.threshold):
+        return CI_ROUNDS
+    return math.ceil(had * max(2, (math.log(finding.high / finding.low) / finding.threshold) ** 2))

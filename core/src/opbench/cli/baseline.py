@@ -1,0 +1,33 @@
+"""`opbench baseline`."""
+
+from pathlib import Path
+
+import click
+
+from opbench.cli.reading_options import PATH, baseline_dir_option, filter_option, report_dir_option
+from opbench.errors import BadInput
+
+
+@click.command("baseline")
+@click.argument("folders", nargs=-1, type=PATH, metavar="DIR...")
+@click.option("--out", type=PATH, metavar="FILE", help="The baseline to write or replace.")
+@filter_option
+@report_dir_option
+@baseline_dir_option("Instead of --out: write DIR/baseline.json.")
+def command(
+    folders: tuple[Path, ...],
+    report_dirs: tuple[Path, ...],
+    out: Path | None,
+    baseline_dir: Path | None,
+    only: tuple[str, ...],
+) -> int:
+    """Store runs as a baseline to compare later ones with."""
+    from opbench.api.gating import write_baseline
+    from opbench.store.baselines import BASELINE_FILE, baseline_file
+
+    file = out or (baseline_dir and baseline_dir / BASELINE_FILE)
+    if not file or (out and baseline_dir):
+        raise BadInput("say where the baseline goes, with either --out FILE or --baseline-dir DIR")
+    rows = write_baseline([*folders, *report_dirs], file, only=only)
+    click.echo(f"wrote a baseline of {len(rows):,} rows to {baseline_file(file)}")
+    return 0

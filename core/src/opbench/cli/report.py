@@ -1,0 +1,64 @@
+"""`opbench report`."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opbench.cli.options import json_option
+from opbench.cli.reading_options import PATH, baseline_dir_option, filter_option, report_dir_option, set_option
+from opbench.errors import BadInput
+
+
+@click.command("report")
+@click.argument("folders", nargs=-1, type=PATH, metavar="DIR...")
+@click.option("--format", "formats", multiple=True, metavar="html,csv,md,json", help="By default these four.")
+@click.option("--out", type=PATH, metavar="DIR", help="Where to write; by default `report` in the first DIR.")
+@set_option("peak_flops in TFLOP/s (one number, or bf16:989,fp8:1979) or peak_bw in GB/s.")
+@filter_option
+@click.option("--no-html", is_flag=True, help="Leave the page out.")
+@report_dir_option
+@baseline_dir_option("Accepted, and not written: `opbench baseline` does that.")
+@json_option
+def command(
+    folders: tuple[Path, ...],
+    report_dirs: tuple[Path, ...],
+    formats: tuple[str, ...],
+    out: Path | None,
+    no_html: bool,
+    baseline_dir: Path | None,
+    as_json: bool,
+    **choices: Any,
+) -> int:
+    """Merge runs into a web page, CSV, Markdown and JSON.
+
+    Each DIR is searched for run folders. Of two rows for one job, the newer counts.
+    """
+    from opbench.api.reporting import report, usual_formats
+    from opbench.logs import log
+    from opbench.reporters.flat import flat_json
+    from opbench.reporters.overview import saving_table
+    from opbench.reporters.text import plain_table
+    from opbench.sweep.request import names
+
+    paths = [*folders, *report_dirs]
+    if not paths:
+        raise BadInput("name at least one run folder, as in `opbench report opbench-runs`")
+    out = out or (paths[0].parent if paths[0].is_file() else paths[0]) / "report"
+    chosen = [name for name in names(formats) or usual_formats() if not (no_html and name.lower() == "html")]
+    if not chosen:
+        raise BadInput("--no-html leaves no format to write")
+    merged = report(paths, out, formats=chosen, **choices)
+    if baseline_dir:
+        baseline = shlex.join(["opbench", "baseline", *map(str, paths), "--baseline-dir", str(baseline_dir)])
+        log.warning(f"a report never writes a baseline; this does: {baseline}")
+    if as_json:
+        click.echo(flat_json(merged))
+        return 0
+    if (savings := saving_table(merged)).rows:
+        click.echo(plain_table(savings.header, savings.rows, figures=savings.figures) + "\n")
+    failed = sum(row.failed for row in merged)
+    counts = f"{len(merged):,} rows" + (f", {failed:,} of them failures," if failed else "")
+    click.echo(f"wrote {counts} as {', '.join(chosen)} to {out}")
+    return 0

@@ -1,0 +1,32 @@
+"""Names for rows that are no longer than it takes to tell them apart."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opbench.model.result import Result
+
+_USUAL = {"sustain": (0, None), "sealed": (False, None), "seed": (0, None)}
+
+
+def backend_name(row: Result) -> str:
+    """The backend, or the path that it took instead, with its candidate and label."""
+    ran = row.resolved_backend or row.backend
+    name = ran if ran.partition(" ")[0] == row.backend or ran == row.backend else f"{row.backend} (as {ran})"
+    return " ".join(part for part in (name, row.candidate, row.label and f"[{row.label}]") if part)
+
+
+def case_keys(row: Result) -> dict[str, Any]:
+    """The case and the conditions under which it was measured, with unusual settings only."""
+    settings = row.settings
+    measured = {"mode": row.mode, "device": row.device, "scope": settings.scope, "cache": settings.cache}
+    measured |= {name: value for name, usual in _USUAL.items() if (value := getattr(settings, name)) not in usual}
+    return row.case | {f"bench.{name}" if name in row.case else name: value for name, value in measured.items()}
+
+
+def shared_keys(keys: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Those that have one value throughout."""
+    return {name: value for name, value in keys[0].items() if all(each.get(name, ...) == value for each in keys)}
+
+
+def without(keys: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keys.items() if name not in shared}

@@ -1,0 +1,173 @@
+"""A CSV file for each op, and the peaks that a user has edited in it."""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from attrs import evolve
+
+from opbench.analysis.metrics import peak_dtype, peak_tflops
+from opbench.analysis.report import PeakChange, Report
+from opbench.errors import BadInput
+from opbench.model.device import ANY_DTYPE, Peaks
+from opbench.model.result import Result
+from opbench.reporters.flat import flat_row
+from opbench.reporters.text import format_value
+from opbench.store.files import write_text
+from opbench.store.tables import read_number, read_table, table_text
+
+_PEAKS = ("peak_flops", "peak_bw")
+_RECORD = "peak_record"
+"""The column that tells an edit from a stale figure: whose peaks these are, what the run had, and what was written."""
+_EDITED = "edited in "
+_LONGEST_STEM = 120
+_LONGEST_CELL = 32_000
+_FIRST = ("backend", "mode", "status", "median_us", "ci_low_us", "ci_high_us", "speedup", "mfu", "mbu", *_PEAKS)
+
+
+class _Target(NamedTuple):
+    """One peak of one device. `dtype` is empty for bandwidth."""
+
+    column: str
+    device: str
+    dtype: str
+
+
+def csv_name(op: str) -> str:
+    """`<op>.csv`, with whatever could mean something to a file system percent-encoded."""
+    stem = re.sub(r"^\.", "%2E", quote(op, safe="", errors="replace")) or "%"
+    return f"{stem if len(stem) <= _LONGEST_STEM else stem[:_LONGEST_STEM] + _digest(op)}.csv"
+
+
+def write_csv(results: Sequence[Result], out: Path) -> None:
+    report = Report.of(results)
+    for op, rows in report.by_op.items():
+        records = [_record(row, report) for row in rows]
+        own = dict.fromkeys(name for record in records for name in record)
+        case = dict.fromkeys(name for row in rows for name in row.case)
+        header = [
+            "op",
+            *(f"case.{name}" if name in own else name for name in case),
+            *(rest := [*_FIRST, *(name for name in own if name not in ("op", _RECORD, *_FIRST)), _RECORD]),
+        ]
+        table = (
+            [op, *(_cell(row.case.get(name)) for name in case), *(_cell(record.get(name)) for name in rest)]
+            for row, record in zip(rows, records, strict=True)
+        )
+        write_text(out / csv_name(op), table_text(header, table))
+
+
+def edited_peaks(folder: Path, ops: Iterable[str]) -> PeakChange:
+    """Applies the peaks edited in the folder's CSV files.
+
+    An edit in any row holds for that op's rows of the same device, and for FLOP/s the same dtype. It replaces the
+    peaks that those rows were recorded with, so it leaves alone a later run that brings another.
+    """
+    edits = {op: _read_edits(path) for op in ops if (path := folder / csv_name(op)).is_file()}
+
+    def change(row: Result, peaks: Peaks) -> Peaks:
+        if not (own := edits.get(row.op)):
+            return peaks
+        source = f"{_EDITED}{csv_name(row.op)}"
+        flops, bandwidth = (own.get(each) for each in zip(_targets(row), _figures(row, peaks), strict=True))
+        if flops:
+            peaks = evolve(peaks, tflops={peak_dtype(row) or ANY_DTYPE: flops}, tflops_source=source)
+        return evolve(peaks, gbps=bandwidth, gbps_source=source) if bandwidth else peaks
+
+    return change
+
+
+def _record(row: Result, report: Report) -> dict[str, Any]:
+    record = flat_row(row)
+    del record["case"]
+    extra = {f"extra.{name}": value for name, value in record.pop("extra").items() if name != "traceback"}
+    peaks = report.peaks(row)
+    shown, recorded = _figures(row, peaks), _figures(row, report.recorded_peaks(row))
+    sources = (peaks.tflops_source, peaks.gbps_source)
+    edited = [str(source).startswith(_EDITED) for source in sources]
+    flops = _targets(row)[0]
+    return {
+        **record,
+        "flags": " ".join(row.flags),
+        **extra,
+        **dict(zip(_PEAKS, shown, strict=True)),
+        **{
+            f"{name}_source": source if value else None
+            for name, value, source in zip(_PEAKS, shown, sources, strict=True)
+        },
+        _RECORD: [flops.device, flops.dtype, *zip(recorded, shown, edited, strict=True)],
+    }
+
+
+def _cell(value: Any) -> Any:
+    return value if value is None or type(value) in (int, float) else format_value(value)[:_LONGEST_CELL]
+
+
+def _figures(row: Result, peaks: Peaks) -> list[float | None]:
+    """With few enough digits that a spreadsheet keeps them all."""
+    return [float(f"{each:.6g}") if each else None for each in (peak_tflops(row, peaks), peaks.gbps)]
+
+
+def _targets(row: Result) -> tuple[_Target, _Target]:
+    device = _digest(row.device or "")
+    return _Target("peak_flops", device, str(peak_dtype(row) or "")), _Target("peak_bw", device, "")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+
+
+def _read_edits(path: Path) -> dict[tuple[_Target, float | None], float | None]:
+    """The edited value of each peak, by the recorded value that it replaces. An emptied cell undoes an edit."""
+    rows = _peak_cells(path)
+    marks = {mark for _, cells in rows for mark in ",." if mark in cells.get("median_us", "")}
+    decimal_mark = marks.pop() if len(marks) == 1 else None
+    seen: dict[_Target, set[float | None]] = defaultdict(set)
+    edits: dict[tuple[_Target, float | None], float | None] = {}
+    fresh: dict[_Target, tuple[float | None, int]] = {}
+    for line, cells in rows:
+        try:
+            device, dtype, *states = json.loads(cells[_RECORD])
+            parts = [(name, *state) for name, state in zip(_PEAKS, states, strict=True)]
+            for column, recorded, written, edited in parts:
+                target = _Target(column, device, dtype if column == "peak_flops" else "")
+                seen[target].add(recorded)
+                if edited:
+                    edits[target, recorded] = float(written)
+                if (value := _peak(cells, column, written, decimal_mark)) != written:
+                    other, where = fresh.setdefault(target, (value, line))
+                    if other != value:
+                        raise ValueError(f"{column} was edited to another value in line {where}, for the same device")
+        except (TypeError, json.JSONDecodeError):
+            raise BadInput(f"{path}:{line}: {_RECORD} is damaged; delete the file to start afresh") from None
+        except ValueError as error:
+            raise BadInput(f"{path}:{line}: {error}") from None
+    return edits | {(target, recorded): value for target, (value, _) in fresh.items() for recorded in seen[target]}
+
+
+def _peak_cells(path: Path) -> list[tuple[int, dict[str, str]]]:
+    wanted = (*_PEAKS, _RECORD, "median_us")
+    rows = [
+        (line, {folded: cell for name, cell in cells.items() if (folded := name.lower()) in wanted})
+        for line, cells in read_table(path, _RECORD)
+    ]
+    return [(line, cells) for line, cells in rows if cells.get(_RECORD, _RECORD).lower() not in ("", _RECORD)]
+
+
+def _peak(cells: Mapping[str, str], column: str, written: float | None, decimal_mark: str | None) -> float | None:
+    if column not in cells or cells[column].replace(",", ".") == str(written):
+        return written
+    if not cells[column]:
+        return None
+    try:
+        value = read_number(cells[column], decimal_mark)
+    except ValueError as error:
+        raise ValueError(f"{column}: {error}") from None
+    if value <= 0:
+        raise ValueError(f"{column} must be more than 0, not {cells[column]}")
+    return value

@@ -1,0 +1,26 @@
+"""A report as one web page that needs no network."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from opbench import Reporter, Result, hookimpl, write_text
+
+
+def write_html(results: Sequence[Result], out: Path) -> None:
+    # Every command loads the reporters' modules, and few need these.
+    import jinja2
+    from plotly.offline import get_plotlyjs
+
+    from opbench_report_html.content import Report, content
+
+    data = json.dumps(content(Report.of(results)), separators=(",", ":"), allow_nan=False)
+    pages = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "page"), autoescape=True)
+    # Users' text reaches the page only as this JSON, in which no `<` can end the script element.
+    page = pages.get_template("report.html").render(data=data.replace("<", "\\u003c"), plotly=get_plotlyjs())
+    write_text(out / "report.html", page)
+
+
+@hookimpl
+def opbench_reporters() -> Iterator[Reporter]:
+    yield Reporter(name="html", write=write_html)

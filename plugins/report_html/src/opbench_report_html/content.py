@@ -1,0 +1,79 @@
+"""What the page shows, as plain data. The scripts in page/ lay it out and compute no verdict or metric."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from opbench import FLAGS, Result, format_value
+from opbench.analysis.report import Report as Report
+from opbench.analysis.tiers import tier_error
+from opbench.reporters.naming import backend_name, case_keys
+from opbench.reporters.overview import overviews
+
+_USUAL_METRICS = ("tflops", "gbps", "mfu", "mbu", "speedup", "dense_speedup")
+_NAMES = ("keys", "backend", "status", "correct", "isBaseline", "timer", "flags")
+_FIGURES = ("us", "low", "high", "error", "tierError", "intensity", "peakTflops", "peakGbps")
+
+
+def content(report: Report) -> dict[str, Any]:
+    """Rows are lists in the order of `columns` then `metrics`, since names would be most of a large page."""
+    rows = [row for each in report.by_op.values() for row in each]
+    numbers = {id(row): number for number, row in enumerate(rows)}
+    metrics = list(dict.fromkeys((*_USUAL_METRICS, *(name for row in rows for name in row.metrics))))
+    cases: dict[tuple[tuple[str, Any], ...], int] = {}
+    packed = [
+        [
+            cases.setdefault(tuple((name, _plain(value)) for name, value in case_keys(row).items()), len(cases)),
+            *_fields(row, report),
+            *(_short(row.metrics.get(name)) for name in metrics),
+        ]
+        for row in rows
+    ]
+    return {
+        "columns": (*_NAMES, *_FIGURES),
+        "metrics": metrics,
+        "rows": packed,
+        "cases": list(cases),
+        "ops": [{"name": op, "axis": _axis(each), "count": len(each)} for op, each in report.by_op.items()],
+        "standings": [
+            [numbers[id(each.rows[0])], [numbers[id(row)] for row in each.ranked[:2]], each.tied]
+            for each in report.standings
+        ],
+        "tables": {name: table._asdict() for name, table in overviews(report).items()},
+        "flags": {flag: FLAGS[flag] for flag in sorted({flag for row in rows for flag in row.flags}) if flag in FLAGS},
+        "newest": max((row.time for row in rows if row.time), default=None),
+        "runs": len(report.runs),
+        "replaced": report.replaced,
+    }
+
+
+def _fields(row: Result, report: Report) -> list[Any]:
+    timing, work = row.timing, row.work
+    figures = (
+        row.time_us,
+        timing and timing.ci_low_us,
+        timing and timing.ci_high_us,
+        row.check and row.check.max_rel_error,
+        tier_error(row),
+        work.flops / work.moved_bytes if work and work.flops and work.moved_bytes else None,
+        report.peak_tflops(row),
+        report.peaks(row).gbps,
+    )
+    is_baseline = row.backend == row.baseline and row.candidate is None
+    names = (timing and timing.timer, ", ".join(row.flags))
+    return [backend_name(row), row.status, row.correct, is_baseline, *names, *map(_short, figures)]
+
+
+def _axis(rows: Sequence[Result]) -> str | None:
+    named = Counter(row.axis for row in rows if row.axis)
+    return named.most_common(1)[0][0] if named else None
+
+
+def _plain(value: Any) -> Any:
+    """Numbers that JavaScript holds exactly stay numbers; the rest is shown as `--set` takes it."""
+    return value if type(value) in (int, float) and abs(value) < 2**53 else format_value(value)
+
+
+def _short(value: float | None) -> float | None:
+    return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None

@@ -1,0 +1,112 @@
+// Charts, drawn by Plotly.
+
+const MOST_POINTS = 2500;
+const DASHES = ["solid", "dash", "dot", "dashdot", "longdash", "longdashdot"];
+const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "x"];
+const GRID = "#edf0f4";
+
+// Plotly reads a little HTML in every label.
+function inert(text) {
+  return String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+}
+
+function hoverText(row) {
+  const interval = row.low === null ? "" : ` (${formats.time(row.low)} to ${formats.time(row.high)})`;
+  const figures = measures.filter((each) => each.of(row) !== null).map((each) => `${each.title} ${each.format(each.of(row))}`);
+  const lines = [caseText(row), formats.time(row.us) + interval, figures.slice(0, 3).join(" · "), figures.slice(3).join(" · "), row.flags];
+  return [`<b>${inert(row.op.name)} · ${inert(row.backend)}</b>`, ...lines.filter(Boolean).map(inert)].join("<br>");
+}
+
+// The browser draws each point as an element, so a crowd is sampled evenly. The tables keep every row.
+function thinned(some, most = MOST_POINTS) {
+  const stride = Math.ceil(some.length / most);
+  return stride > 1 ? some.filter((_, index) => index % stride === 0) : some;
+}
+
+function thinningNote(count) {
+  return count > MOST_POINTS ? ` A sample of the ${formats.count(count)} rows is drawn.` : "";
+}
+
+function trace(name, some, x, y, style = {}) {
+  return { name: inert(name), x: some.map(x), y: some.map(y), hovertext: some.map(hoverText), hoverinfo: "text", ...style };
+}
+
+function errorBars(some, what, color) {
+  const intervals = some.map((row) => intervalOf(row, what));
+  return {
+    array: some.map((row, index) => intervals[index][1] - what.of(row)),
+    arrayminus: some.map((row, index) => what.of(row) - intervals[index][0]),
+    color,
+    thickness: 1,
+    width: 3,
+  };
+}
+
+function markersByBackend(some, x, y, marker = () => ({})) {
+  return [...groupBy(thinned(some), (row) => row.backend)].map(([backend, own]) =>
+    trace(backend, own, x, y, {
+      mode: "markers",
+      marker: { color: colours.get(backend), size: 8, opacity: 0.85, line: { color: "#fff", width: 0.7 }, ...marker(own) },
+    }),
+  );
+}
+
+// A logarithmic axis labelled 1, 2, 5, 10 and so on, or by decades where it is long.
+function logAxis(title, values, suffix = "") {
+  const positive = values.filter((value) => value > 0);
+  const low = Math.floor(Math.log10(positive.reduce((a, b) => Math.min(a, b), Infinity)));
+  const high = Math.log10(positive.reduce((a, b) => Math.max(a, b), 0));
+  const span = high - Math.log10(positive.reduce((a, b) => Math.min(a, b), Infinity));
+  const axis = { type: "log", title: { text: title }, ticksuffix: suffix };
+  if (!(span > 0.6)) return axis;
+  const tickvals = [];
+  for (let power = low; power <= high + 1; power++) {
+    for (const step of span > 3 ? [1] : [1, 2, 5]) tickvals.push(Number(`${step}e${power}`));
+  }
+  const text = (value) => (value >= 1 ? formats.count(value) : value >= 1e-3 ? String(value) : value.toExponential(0));
+  return { ...axis, tickvals, ticktext: tickvals.map((value) => text(value) + suffix) };
+}
+
+function measureAxis(what, some) {
+  if (what === latency) return logAxis("µs", some.map(what.of));
+  return { title: { text: inert(what.title) }, rangemode: "tozero", tickformat: what.share ? "~%" : undefined };
+}
+
+// A card with a chart in it. It is drawn once it is in the page and so has a width.
+function chart(title, caption, traces, { xaxis, yaxis, height = 330, ...layout }) {
+  const plot = element("div", { className: "plot" });
+  const axis = { gridcolor: GRID, linecolor: "#ccd3dc", zeroline: false, automargin: true, ticklen: 4 };
+  const named = traces.filter((each) => each.showlegend !== false);
+  const legendHeight = 20 * Math.min(Math.ceil(named.reduce((sum, each) => sum + 7 * each.name.length + 60, 0) / 420), 7);
+  plot.style.height = `${height + legendHeight}px`;
+  queueMicrotask(() =>
+    Plotly.newPlot(
+      plot,
+      traces,
+      {
+        font: { family: getComputedStyle(document.body).fontFamily, size: 11.5, color: "#4a5565" },
+        margin: { l: 8, r: 8, t: 8, b: 8 },
+        xaxis: { ...axis, ...xaxis },
+        yaxis: { ...axis, ...yaxis },
+        showlegend: true,
+        legend: { orientation: "h", x: 0, xref: "container", y: 1.02, yanchor: "bottom" },
+        hovermode: "closest",
+        hoverlabel: { bgcolor: "#fff", align: "left", font: { color: "#1b2330" } },
+        ...layout,
+      },
+      { responsive: true, displayModeBar: false },
+    ),
+  );
+  return card(element("h3", {}, title), note(caption), plot);
+}
+
+function replaceCharts(holder, ...children) {
+  holder.querySelectorAll(".plot").forEach((plot) => Plotly.purge(plot));
+  holder.replaceChildren(...children.flat().filter(Boolean));
+}
+
+function unitLine(axis) {
+  const [along, across] = axis === "x" ? ["x", "y"] : ["y", "x"];
+  const line = { color: "#98a2b0", width: 1, dash: "dot" };
+  return { type: "line", line, [`${along}0`]: 1, [`${along}1`]: 1, [`${across}ref`]: "paper", [`${across}0`]: 0, [`${across}1`]: 1 };
+}

@@ -1,0 +1,178 @@
+// One op's section: its charts and a table for each series.
+
+const SERIES_AT_FIRST = 8;
+const CASES_AT_FIRST = 12;
+const MOST_SERIES = 40;
+const MOST_CASES = 40;
+const MOST_CHOICES = 200;
+const ALL = Symbol("all");
+
+function fillOp(section, op) {
+  const timed = op.rows.filter((row) => row.us !== null);
+  const offered = measures.filter((each) => timed.some((row) => each.of(row) !== null));
+  const view = { axis: null, curves: null, fixed: new Map(), measure: usualMeasure(offered, timed) };
+  const [controls, body] = [element("div", { className: "controls" }), element("div")];
+  const timers = distinct(timed.map((row) => row.timer)).join(", ");
+  section.append(note(keysText(op.shared) + (timers ? ` timer=${timers}` : "")), controls, body);
+
+  const keysOf = (row) => (view.axis ? view.curves.get(row.keys).keys : row.keys);
+  const onAxis = () => op.rows.filter((row) => !view.axis || row.keys.has(view.axis));
+  const chosenRows = () => onAxis().filter((row) => [...view.fixed].every(([name, value]) => keysOf(row).get(name) === value));
+  const facets = (some) => {
+    const keyed = some.map((row) => ({ keys: keysOf(row) }));
+    return keyNames(keyed).map((name) => [name, valuesOf(keyed, name)]).filter(([, values]) => values.length > 1);
+  };
+  const crowded = (some) =>
+    view.axis ? seriesOf(some, view.curves, view.axis).length > SERIES_AT_FIRST : distinct(some.map((row) => row.keys)).length > CASES_AT_FIRST;
+
+  // Holds keys at one value, those with the fewest values first, until the charts can be read.
+  function chooseAxis(axis) {
+    Object.assign(view, { axis, curves: axis && curvesAlong(op.rows, axis), fixed: new Map() });
+    for (let some = chosenRows(); crowded(some) && facets(some).length; some = chosenRows()) {
+      const [name] = facets(some).sort((a, b) => a[1].length - b[1].length)[0];
+      const groups = [...groupBy(some, (row) => keysOf(row).get(name))].filter(([value]) => value !== undefined);
+      view.fixed.set(name, groups.reduce((most, each) => (each[1].length > most[1].length ? each : most))[0]);
+    }
+    draw();
+  }
+
+  function fix(name, value) {
+    if (value === ALL) view.fixed.delete(name);
+    else view.fixed.set(name, value);
+    // A choice that leaves nothing frees the earlier ones, oldest first.
+    for (const other of view.fixed.keys()) if (other !== name && !chosenRows().length) view.fixed.delete(other);
+    draw();
+  }
+
+  function draw() {
+    const axes = [...numericAxes(op.rows).map((name) => [name, name]), [null, "each case"]];
+    const options = (name, values) => distinct([...values.slice(0, MOST_CHOICES), view.fixed.get(name) ?? values[0]]).map((value) => [value, value]);
+    const choosers = [
+      axes.length > 1 && chooser("against", axes, view.axis, chooseAxis),
+      offered.length > 1 && chooser("show", offered.map((each) => [each, each.title]), view.measure, (each) => ((view.measure = each), draw())),
+      ...facets(onAxis()).map(([name, values]) =>
+        chooser(name, [[ALL, "all"], ...options(name, values)], view.fixed.get(name) ?? ALL, (value) => fix(name, value)),
+      ),
+    ];
+    controls.replaceChildren(...choosers.filter(Boolean));
+    const some = chosenRows();
+    const series = seriesOf(some, view.curves, view.axis);
+    const shown = [latency, view.measure].filter((what) => what && some.some((row) => what.of(row) !== null));
+    const charts = shown.map((what) => (view.axis ? lineChart(series, view.axis, what) : caseChart(some, what)));
+    const more = series.length > MOST_SERIES ? ` Only the first ${MOST_SERIES} of ${formats.count(series.length)} series are shown.` : "";
+    replaceCharts(
+      body,
+      note((some.length < op.rows.length ? `These choices show ${formats.count(some.length)} of the op's ${formats.count(op.rows.length)} rows.` : "") + more),
+      element("div", { className: "charts" }, charts),
+      element("div", { className: "charts" }, view.axis !== "sparsity" && sparsityChart(timed), tierChart(timed)),
+      series.slice(0, MOST_SERIES).map((each) => seriesTable(each, view.axis)),
+    );
+  }
+
+  chooseAxis(bestAxis(op));
+}
+
+// Of the two shares of peak, the one that limits the op.
+function usualMeasure(offered, timed) {
+  const total = (what) => timed.reduce((sum, row) => sum + what.of(row), 0);
+  return offered.filter((each) => each.share).sort((a, b) => total(b) - total(a))[0] ?? offered[0];
+}
+
+function chartTitle(what) {
+  return what === latency ? "Latency" : (what.long ?? what.title);
+}
+
+function chartCaption(what, some) {
+  if (what === latency) return "Median with its 95% interval; lower is better.";
+  if (!what.share) return "";
+  const [field, unit] = what.name === "mfu" ? ["peakTflops", "TFLOP/s"] : ["peakGbps", "GB/s"];
+  const peaks = distinct(some.map((row) => row[field])).filter(Boolean).sort(compare);
+  return `Of ${peaks.slice(0, 6).map(formats.plain).join(" or ")} ${unit}; Peaks says where that came from.`;
+}
+
+function lineChart(series, axis, what, title = chartTitle(what)) {
+  const drawn = series
+    .slice(0, MOST_SERIES)
+    .map((each) => ({ ...each, rows: each.rows.filter((row) => what.of(row) !== null) }))
+    .filter((each) => each.rows.length);
+  const oneBackend = drawn.length > 1 && distinct(drawn.map((each) => each.backend)).length === 1;
+  const traces = drawn.map((each) => {
+    const some = thinned(each.rows, MOST_POINTS / drawn.length);
+    const color = oneBackend ? PALETTE[each.shape % PALETTE.length] : colours.get(each.backend);
+    return trace(each.name, some, (row) => row.keys.get(axis), what.of, {
+      mode: "lines+markers",
+      line: { color, width: 2, dash: oneBackend ? "solid" : DASHES[each.shape % DASHES.length] },
+      marker: { size: 6.5, symbol: SYMBOLS[each.shape % SYMBOLS.length] },
+      error_y: errorBars(some, what, color),
+    });
+  });
+  const all = drawn.flatMap((each) => each.rows);
+  const values = valuesOf(all, axis);
+  const wide = values[0] > 0 && values.at(-1) / values[0] >= 4 && axis !== "sparsity";
+  const xaxis = wide ? logAxis(inert(axis), values) : { title: { text: inert(axis) } };
+  if (values.length <= 10) Object.assign(xaxis, { tickvals: values, ticktext: values.map(String) });
+  return chart(title, chartCaption(what, all) + thinningNote(all.length), traces, { xaxis, yaxis: measureAxis(what, all) });
+}
+
+function caseChart(chosen, what) {
+  const shared = sharedKeys(chosen);
+  const all = distinct(chosen.map((row) => row.keys));
+  const order = all.slice(0, MOST_CASES);
+  const some = chosen.filter((row) => what.of(row) !== null && order.includes(row.keys));
+  const backends = groupBy(some, (row) => row.backend);
+  const traces = [...backends].map(([backend, own], index) => {
+    const color = colours.get(backend);
+    const place = (row) => order.indexOf(row.keys) + (0.8 * (index + 0.5)) / backends.size - 0.4;
+    // A bar's length means nothing on a logarithmic axis.
+    const style = what === latency ? { mode: "markers", marker: { color, size: 9 } } : { type: "bar", orientation: "h", width: 0.72 / backends.size, marker: { color } };
+    return trace(backend, own, what.of, place, { ...style, error_x: errorBars(own, what, "#1b2330") });
+  });
+  const label = (keys) => inert(keysText(keys, shared)).replace(/(.{22,}?) /g, "$1<br>");
+  const yaxis = { tickvals: order.map((_, index) => index), ticktext: order.map(label), range: [order.length - 0.5, -0.5], showgrid: false };
+  const shapes = order.slice(1).map((_, index) => ({ ...unitLine("y"), y0: index + 0.5, y1: index + 0.5, line: { color: GRID, width: 1 } }));
+  const height = 70 + order.length * Math.max(46, 13 * backends.size);
+  const more = all.length > order.length ? ` The first ${order.length} of ${formats.count(all.length)} cases.` : "";
+  return chart(chartTitle(what), chartCaption(what, some) + more, traces, { xaxis: measureAxis(what, some), yaxis, shapes, height, barmode: "overlay" });
+}
+
+function sparsityChart(timed) {
+  const sparse = timed.filter((row) => typeof row.keys.get("sparsity") === "number");
+  if (valuesOf(sparse, "sparsity").length < 2) return null;
+  return lineChart(seriesOf(sparse, curvesAlong(sparse, "sparsity"), "sparsity"), "sparsity", latency, "Latency against sparsity");
+}
+
+function tierChart(timed) {
+  const [speedup, title] = [measure("dense_speedup"), "Speed against error"];
+  const tiers = timed.filter((row) => row.tierError > 0);
+  const some = tiers.filter((row) => speedup.of(row) !== null);
+  if (!tiers.length) return null;
+  if (!some.length) return card(element("h3", {}, title), note("This needs a correct dense bf16 row at the same shape: add one to the run."));
+  const tierOf = (row) => {
+    const [algorithm, sparsity] = [row.keys.get("quant_algo"), row.keys.get("sparsity")];
+    return [algorithm && algorithm !== "NO_QUANT" ? algorithm : row.keys.get("dtype"), sparsity && `sparsity ${sparsity}`].filter(Boolean).join(" ");
+  };
+  const names = distinct(some.map(tierOf));
+  const traces = [...groupBy(thinned(some), (row) => `${row.backend} · ${tierOf(row)}`)].map(([name, own]) => {
+    const marker = { color: colours.get(own[0].backend), size: 10, opacity: 0.85, symbol: SYMBOLS[names.indexOf(tierOf(own[0])) % SYMBOLS.length] };
+    return trace(name, own, (row) => row.tierError, speedup.of, { mode: "markers", marker });
+  });
+  const caption = "Against the fastest correct dense bf16 row at the same shape; up and left is better.";
+  const xaxis = logAxis("relative error against the dense result", some.map((row) => row.tierError));
+  return chart(title, caption + thinningNote(some.length), traces, { xaxis, yaxis: { ...measureAxis(speedup), ticksuffix: "×" }, shapes: [unitLine("y")] });
+}
+
+function seriesTable(series, axis) {
+  const first = axis ? { title: axis, figure: true, of: (row) => row.keys.get(axis) } : { title: "case", of: caseText };
+  const failed = series.rows.filter(hasFailed).length;
+  const summary = element(
+    "summary",
+    {},
+    backendLabel(series.backend)[0],
+    series.name,
+    element("span", { className: "faint" }, ` · ${formats.count(series.rows.length)} ${series.rows.length > 1 ? "rows" : "row"}`),
+    failed > 0 && element("span", { className: "bad" }, ` · ${formats.count(failed)} failed`),
+  );
+  const details = element("details", { className: "card" }, summary);
+  details.addEventListener("toggle", () => details.append(table([first, ...resultColumns], series.rows)), { once: true });
+  return details;
+}

@@ -1,0 +1,102 @@
+// The report's rows, unpacked, and how their figures read.
+
+const content = JSON.parse(document.getElementById("content").textContent);
+const cases = content.cases.map((pairs) => new Map(pairs));
+
+const rows = content.rows.map((packed) => {
+  const row = {};
+  content.columns.forEach((name, index) => (row[name] = packed[index]));
+  row.keys = cases[row.keys];
+  row.packed = packed;
+  return row;
+});
+
+let firstRow = 0;
+for (const op of content.ops) {
+  op.rows = rows.slice(firstRow, (firstRow += op.count));
+  op.shared = sharedKeys(op.rows);
+  for (const row of op.rows) row.op = op;
+}
+
+function metricOf(row, name) {
+  return row.packed[content.columns.length + content.metrics.indexOf(name)];
+}
+
+function hasFailed(row) {
+  return row.status !== "ok" && row.status !== "unsupported";
+}
+
+function groupBy(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (groups.has(key)) groups.get(key).push(item);
+    else groups.set(key, [item]);
+  }
+  return groups;
+}
+
+function distinct(values) {
+  return [...new Set(values)];
+}
+
+function sharedKeys(some) {
+  return new Map([...some[0].keys].filter(([name, value]) => some.every((row) => row.keys.get(name) === value)));
+}
+
+function keysText(keys, without = new Map()) {
+  return [...keys].filter(([name]) => !without.has(name)).map(([name, value]) => `${name}=${value}`).join(" ");
+}
+
+const CONDITIONS = new Set(["mode", "device", "scope", "cache"]);
+
+// What tells a row's case from the op's others, or all its parameters if it is the only one.
+function caseText(row) {
+  return keysText(row.keys, row.op.shared) || keysText(row.keys, CONDITIONS);
+}
+
+const collator = new Intl.Collator("en", { numeric: true });
+
+function compare(a, b) {
+  return typeof a === "number" && typeof b === "number" ? a - b : collator.compare(a, b);
+}
+
+const formats = {
+  time: (us) => (us >= 1e6 ? `${formats.plain(us / 1e6)} s` : us >= 1e3 ? `${formats.plain(us / 1e3)} ms` : `${formats.plain(us)} µs`),
+  plain: (value) => (Math.abs(value) >= 1000 ? formats.count(Math.round(value)) : value.toPrecision(Math.abs(value) < 1 ? 3 : 4)),
+  count: (value) => value.toLocaleString("en"),
+  share: (value) => `${(100 * value).toFixed(1)}%`,
+  ratio: (value) => `${value.toFixed(2)}×`,
+  error: (value) => (value ? value.toExponential(1) : "0"),
+};
+
+// `rate` marks a figure that goes inversely with time, so that its interval follows from the time's.
+const MEASURES = new Map([
+  ["mfu", { title: "MFU", long: "MFU, share of peak FLOP/s", format: formats.share, rate: true, share: true }],
+  ["mbu", { title: "MBU", long: "MBU, share of peak bandwidth", format: formats.share, rate: true, share: true }],
+  ["tflops", { title: "TFLOP/s", format: formats.plain, rate: true }],
+  ["gbps", { title: "GB/s", format: formats.plain, rate: true }],
+  ["speedup", { title: "speedup", long: "Speedup over the baseline", format: formats.ratio }],
+  ["dense_speedup", { title: "over dense bf16", long: "Speedup over dense bf16", format: formats.ratio }],
+]);
+
+const measures = content.metrics.map((name) => ({
+  name,
+  title: name,
+  format: formats.plain,
+  ...MEASURES.get(name),
+  of: (row) => metricOf(row, name),
+}));
+
+const latency = { name: "us", title: "time", long: "Latency, µs", format: formats.time, of: (row) => row.us };
+
+function measure(name) {
+  return measures.find((each) => each.name === name);
+}
+
+function intervalOf(row, what) {
+  const value = what.of(row);
+  if (row.low === null || row.high === null || !(what === latency || what.rate)) return [value, value];
+  if (what === latency) return [row.low, row.high];
+  return [(value * row.us) / row.high, Math.min((value * row.us) / row.low, what.share ? 1 : Infinity)];
+}
