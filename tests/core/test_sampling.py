@@ -85,7 +85,7 @@ def test_a_warm_cache_is_left_alone_and_labelled(device):
 def test_sampling_stops_as_soon_as_the_median_is_known(device):
     noise = random.Random(0)
     [steady] = device.time(lambda: device.launch(10))
-    [wobbly] = device.time(lambda: device.launch(noise.gauss(10, 0.15)))
+    [wobbly] = device.time(lambda: device.launch(noise.gauss(10, 0.25)))
     assert len(steady.samples_us) < len(wobbly.samples_us)
     assert "noisy" not in wobbly.flags
     assert wobbly.ci_high_us - wobbly.ci_low_us <= 0.0101 * wobbly.median_us

@@ -12,7 +12,8 @@ class Driver:
 
     def __init__(self) -> None:
         self._library = ctypes.CDLL("libcuda.so.1")
-        self._module = ctypes.c_void_p()
+        self._context, self._module = ctypes.c_void_p(), ctypes.c_void_p()
+        self._check(self._library.cuCtxGetCurrent(ctypes.byref(self._context)))
         ptx = files(__package__).joinpath("kernels.ptx").read_bytes()
         self._check(self._library.cuModuleLoadData(ctypes.byref(self._module), ptx))
 
@@ -33,6 +34,7 @@ class Driver:
 
         def launch() -> None:
             stream = ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(device))
+            self._library.cuCtxSetCurrent(self._context)  # Autograd's thread may have none yet.
             self._check(self._library.cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, stream, pointers, None))
 
         return launch

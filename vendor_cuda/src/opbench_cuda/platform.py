@@ -9,6 +9,7 @@ from importlib.util import find_spec
 import torch
 
 from opbench import BadInput, Device, Platform, Scope, Telemetry, Timer, Unsupported, hookimpl, log
+from opbench_cuda import sealing
 from opbench_cuda.driver import Driver
 from opbench_cuda.nvml import Monitor
 from opbench_cuda.timer import TraceTimer
@@ -22,6 +23,7 @@ _NVIDIA_NAME = re.compile("NVIDIA|Tesla|Quadro|GeForce|TITAN|GRID|Orin|Xavier")
 
 class Nvidia(Platform):
     name = "nvidia"
+    library_kernels = sealing.LIBRARY_KERNELS
 
     def detect(self) -> Sequence[Device]:
         if torch.version.cuda is None:
@@ -60,6 +62,9 @@ class Nvidia(Platform):
 
     def telemetry(self) -> Telemetry:
         return self._monitor.telemetry()
+
+    def shared_memory(self, size: int, handle: str | None = None) -> tuple[torch.Tensor, str] | None:
+        return sealing.shared_memory(self.torch_device, size, handle)
 
     def spin(self, microseconds: float) -> Callable[[], object]:
         return self._driver.kernel("opbench_spin", round(1000 * microseconds))

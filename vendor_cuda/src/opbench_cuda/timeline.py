@@ -8,6 +8,7 @@ from opbench import OpbenchError, Sample
 
 BEGINS = "opbench_call_begins"
 ENDS = "opbench_call_ends"
+_LONGEST_NAME = 300
 
 
 class Activity(NamedTuple):
@@ -17,6 +18,11 @@ class Activity(NamedTuple):
     end: int
     name: str
     with_host: bool = False
+
+
+def shorten(name: str) -> str:
+    """Names of templated kernels run to kilobytes, and every row stores them."""
+    return name[:_LONGEST_NAME]
 
 
 def split_calls(trace: Iterable[Activity], count: int) -> list[list[Activity]]:

@@ -14,14 +14,14 @@ from opbench.errors import BadInput, Unsupported, describe
 from opbench.model.device import Device, Environment
 from opbench.worker import precision
 from opbench.worker.platform import Platform
-from opbench.worker.registry import installed_plugins
+from opbench.worker.registry import installed_plugins, vendor_plugins
 
 _PACKAGE_NAME = re.compile(r"[\w.-]+")
 
 
 @functools.cache
 def platforms() -> dict[str, Platform]:
-    supplied = [(each, plugin.owner) for plugin in installed_plugins() for each in plugin.supplied.get("platforms", ())]
+    supplied = [(each, plugin.owner) for plugin in vendor_plugins() for each in plugin.supplied.get("platforms", ())]
     owners: dict[object, str] = {}
     for platform, owner in supplied:
         plugins.claim(owners, (platform.name, platform.generic), owner, f"platform {platform.name!r}")

@@ -80,6 +80,12 @@ class Platform(ABC):
         """Reads twice the cache's size. Writing would leave dirty lines for the timed call to pay for."""
         torch.sum(self._ballast)
 
+    def seed(self, seed: int) -> None:
+        """Seeds torch's global generators. `torch.manual_seed` takes a millisecond over devices that are absent."""
+        torch.default_generator.manual_seed(seed)
+        if hasattr(self.module, "manual_seed"):
+            self.module.manual_seed(seed)
+
     def telemetry(self) -> Telemetry:
         return Telemetry()
 

@@ -22,6 +22,8 @@ from opbench.worker.sensitivity import sensitivities
 from opbench.worker.tolerance import Allowance, Expected, wrong_form
 
 _LOW_PRECISION_SLACK = 2
+_OTHER_STREAM = 0x5DEECE66D
+"""Keeps what initialisers and random ops draw apart from the case's own inputs."""
 
 Builder = Callable[[], tuple[Implementation, Callable[..., Any]] | None]
 
@@ -40,7 +42,7 @@ class Problem:
         self._op, self._new_case, self._settings = op, new_case, settings
         self._platform, self._torch_backend = platform, torch_backend
         self.case = new_case()
-        torch.manual_seed(self.case.seed)  # For inputs that torch's own initialisers make.
+        platform.seed((self.case.seed ^ _OTHER_STREAM) % 2**63)
         self.inputs = dict(op.inputs(self.case))
         if settings.inputs:
             self.inputs = saved.replace_inputs(self.inputs, settings.inputs)

@@ -102,10 +102,11 @@ def registry(sources: Sequence[Source] = ()) -> Registry:
 
 
 def installed_plugins() -> tuple[plugins.Loaded, ...]:
-    return (
-        *plugins.load_group("ops", "ops", "implementations"),
-        *plugins.load_group("vendors", "implementations", "platforms"),
-    )
+    return (*plugins.load_group("ops", "ops", "implementations"), *vendor_plugins())
+
+
+def vendor_plugins() -> tuple[plugins.Loaded, ...]:
+    return plugins.load_group("vendors", "implementations", "platforms")
 
 
 @functools.lru_cache(maxsize=32)

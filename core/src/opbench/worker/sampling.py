@@ -21,7 +21,10 @@ _WARMUP_SECONDS = 0.01
 _ENOUGH_SAMPLES = 20
 """Fewer settle a median too, but only slow calls may stop there: a rare slow call would be missed."""
 _DEFAULT_BUDGET_SECONDS = 0.3
-_DEFAULT_MOST_SAMPLES = 200
+_AMPLE_SAMPLES, _AMPLE_SECONDS = 80, 0.014
+"""Without a `budget`, sampling gives up once it has both."""
+_LEAST_SECONDS = 0.005
+"""The quickest calls scatter most, and their samples are cheap."""
 _TURN_SECONDS = 0.008
 _SAMPLES_A_SHARED_TURN = 10
 _HOT_CALL_US = 250
@@ -106,14 +109,15 @@ class Series:
         settings, count = self._settings, len(self._samples)
         if self.failed or settings.repeat:
             return self.failed or count >= (settings.repeat or 0)
-        if settings.budget is None and count >= _DEFAULT_MOST_SAMPLES:
+        if settings.budget is None and count >= _AMPLE_SAMPLES and self._spent >= _AMPLE_SECONDS:
             return True
         return count >= stats.FEWEST_SAMPLES and self._spent >= (settings.budget or _DEFAULT_BUDGET_SECONDS)
 
     @property
     def satisfied(self) -> bool:
         """Whether it needs no more turns."""
-        if self.exhausted or self._settings.repeat or len(self._samples) < _ENOUGH_SAMPLES:
+        too_few = len(self._samples) < _ENOUGH_SAMPLES or self._spent < _LEAST_SECONDS
+        if self.exhausted or self._settings.repeat or too_few:
             return self.exhausted
         return stats.is_settled(self._times(), within=PRECISION, tick=self._timer.tick_us)
 

@@ -51,6 +51,10 @@ def copy_tensors(tree: Any, *, widen: bool = False, device: torch.device | str |
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.detach()
+        if tensor.is_conj():
+            return copy(tensor.conj()).conj()
+        if tensor.is_neg():
+            return torch._neg_view(copy(torch._neg_view(tensor)))
         dtype = widest(tensor) if widen else tensor.dtype
         if not _is_plain(tensor):
             return tensor.to(device or tensor.device).to(dtype, copy=True)
