@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from opbench_ops_attention.masks import Mask
 
+_BAND_BYTES = 16 * 2**20
+
 
 class Operands(NamedTuple):
     """Contiguous and not empty. `scale` is that of the scores, which padding a head does not change."""
@@ -18,6 +20,16 @@ class Operands(NamedTuple):
     v: Tensor
     mask: Mask
     scale: float
+
+    @property
+    def band(self) -> int:
+        """How many heads should start together, each one's longest tile before any shorter one.
+
+        Causal tiles are unequal, and a long one that starts late leaves the GPU half idle. A band's keys fit in L2.
+        """
+        batch, heads, length, width = self.k.shape
+        fitting = _BAND_BYTES // (2 * length * width * self.k.itemsize)
+        return max(1, min(fitting, batch * heads)) if self.mask.has_diagonal else 1
 
 
 class Fused(NamedTuple):

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from opbench_triton.attention.steps import LOG2_E, load_tile, place, product, store_tile
+from opbench_triton.attention.steps import LOG2_E, hide, load_tile, place, product, store_tile
 
 _VARYING = ["heads", "group", "band", "tiles", "q_len", "kv_len", "shift"]
 
@@ -34,6 +34,7 @@ def query_gradients(
     """Also fills `centres`, each row's weighted mean of dP, for `key_gradients`."""
     ROWS: tl.constexpr = q.block_shape[1]
     KEYS: tl.constexpr = k.block_shape[1]
+    WIDTH: tl.constexpr = q.block_shape[2]
     head, tile = place(tiles, band)
     kv_head, first_row = head // group, (tiles - 1 - tile) * ROWS
     rows = first_row + tl.arange(0, ROWS)
@@ -45,26 +46,15 @@ def query_gradients(
     stops = tl.minimum(rows + shift + 1, length)
     whole, stop = tl.minimum(first_row + shift + 1, length), tl.minimum(first_row + shift + ROWS, length)
 
-    total = tl.zeros((ROWS, q.block_shape[2]), tl.float32)
-    middle = tl.maximum(whole, 0) // KEYS * KEYS
-    for phase in tl.static_range(2 if SPLIT and MASKED else 1):
-        low, high = 0, stop
-        if SPLIT and MASKED:
-            if phase == 0:
-                high = middle
-            else:
-                low = middle
-        for key in range(low, high, KEYS):
-            keys = load_tile(k, kv_head, key)
-            scores = product(queries, keys.T)
-            d_weights = product(incoming, load_tile(v, kv_head, key).T)
-            weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[:, None])
-            if MASKED and not SPLIT:
-                if key + KEYS > whole:
-                    weights = tl.where(tl.arange(0, KEYS)[None, :] < (stops - key)[:, None], weights, 0)
-            elif MASKED and phase == 1:
-                weights = tl.where(tl.arange(0, KEYS)[None, :] < (stops - key)[:, None], weights, 0)
-            total = product(weights * (d_weights - centre[:, None]), keys, total)
+    total = tl.zeros((ROWS, WIDTH), tl.float32)
+    for key in range(0, tl.maximum(stop, 1), KEYS):
+        keys = load_tile(k, kv_head, key)
+        scores = product(queries, keys.T)
+        if MASKED and key + KEYS > whole:
+            scores = hide(scores, key, None, stops)
+        d_weights = product(incoming, load_tile(v, kv_head, key).T)
+        weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[:, None])
+        total = product(weights * (d_weights - centre[:, None]), keys, total)
     store_tile(dq, head, first_row, total * scale)
 
 
@@ -97,6 +87,7 @@ def key_gradients(
     """
     ROWS: tl.constexpr = q.block_shape[1]
     KEYS: tl.constexpr = k.block_shape[1]
+    WIDTH: tl.constexpr = q.block_shape[2]
     kv_head, tile = place(tiles, band)
     first_key = tile * KEYS
     positions = first_key + tl.arange(0, KEYS)
@@ -104,35 +95,30 @@ def key_gradients(
     length = kv_len if lengths is None else tl.load(lengths + kv_head * group // heads)
     first = tl.maximum(first_key - shift, 0) // ROWS
     last = tl.where(first_key < length, tl.maximum(tl.cdiv(q_len, ROWS), first), first)
-    whole = tl.minimum(tl.maximum(tl.cdiv(tl.maximum(first_key + KEYS - 1 - shift, 0), ROWS), first), last)
 
-    d_keys = tl.zeros((KEYS, k.block_shape[2]), tl.float32)
-    d_values = tl.zeros((KEYS, k.block_shape[2]), tl.float32)
-    for phase in tl.static_range(2 if SPLIT and MASKED else 1):
-        low, high = first, last
-        if SPLIT and MASKED:
-            if phase == 0:
-                high = whole
-            else:
-                low = whole
-        # One flat loop over the group's heads and their rows keeps the loads in flight between heads.
-        head, row = kv_head * group, low * ROWS
-        for _ in range((high - low) * group):
-            statistics = head.to(tl.int64) * padded_len + tl.multiple_of(row, ROWS) + tl.arange(0, ROWS)
-            queries, incoming = load_tile(q, head, row), load_tile(d_output, head, row)
-            scores = product(keys, queries.T)
+    d_keys = tl.zeros((KEYS, WIDTH), tl.float32)
+    d_values = tl.zeros((KEYS, WIDTH), tl.float32)
+    # One flat loop over the group's heads and their rows keeps the loads in flight between heads.
+    head, row = kv_head * group, first * ROWS
+    for _ in range((last - first) * group):
+        statistics = head.to(tl.int64) * padded_len + tl.multiple_of(row, ROWS) + tl.arange(0, ROWS)
+        queries, incoming = load_tile(q, head, row), load_tile(d_output, head, row)
+        scores = product(keys, queries.T)
+        if MASKED and row + shift < first_key + KEYS - 1:
+            scores = tl.where(tl.arange(0, ROWS)[None, :] >= (positions - shift - row)[:, None], scores, -float("inf"))
+        if SPLIT:
             weights = tl.exp2(scores * (scale * LOG2_E) - tl.load(log_sums + statistics)[None, :])
-            if MASKED and not SPLIT:
-                if row < whole * ROWS:
-                    weights = tl.where(tl.arange(0, ROWS)[None, :] >= (positions - shift - row)[:, None], weights, 0)
-            elif MASKED and phase == 0:
-                weights = tl.where(tl.arange(0, ROWS)[None, :] >= (positions - shift - row)[:, None], weights, 0)
             d_weights = product(values, incoming.T)
+            d_values = product(weights, incoming, d_values)
+            d_keys = product(weights * (d_weights - tl.load(centres + statistics)[None, :]), queries, d_keys)
+        else:
+            d_weights = product(values, incoming.T)
+            weights = tl.exp2(scores * (scale * LOG2_E) - tl.load(log_sums + statistics)[None, :])
             d_scores = weights * (d_weights - tl.load(centres + statistics)[None, :])
             d_values = product(weights, incoming, d_values)
             d_keys = product(d_scores, queries, d_keys)
-            wraps = row + ROWS == high * ROWS
-            head, row = head + wraps, tl.where(wraps, low * ROWS, row + ROWS)
+        wraps = row + ROWS == last * ROWS
+        head, row = head + wraps, tl.where(wraps, first * ROWS, row + ROWS)
     if lengths is not None:
         d_keys = tl.where(positions[:, None] < length, d_keys, 0)
         d_values = tl.where(positions[:, None] < length, d_values, 0)

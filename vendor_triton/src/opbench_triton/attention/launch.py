@@ -10,11 +10,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from opbench_ops_attention import Operands
 from opbench_triton.attention import backward as backward_kernels, forward as forward_kernels
 from opbench_triton.attention.tiles import Tiles, backward_tiles, forward_tiles
-from opbench_triton.tiling import ceil_div, clamp, power_of_two
+from opbench_triton.tiling import ceil_div, power_of_two
 
 _LONGEST_TILE = 256
-_BAND_BYTES = 16 * 2**20
-"""The K and V of the heads in flight: a third of an H100's L2."""
 
 
 def forward(
@@ -88,13 +86,12 @@ def backward(
 
 def _shared_arguments(operands: Operands, log_sums: Tensor, tiles: Tiles) -> dict[str, Any]:
     q, k, _, mask, scale = operands
-    head_bytes = 2 * k.shape[2] * k.shape[3] * k.itemsize
     return {
         "lengths": mask.lengths,
         "scale": scale,
         "heads": q.shape[1],
         "group": q.shape[1] // k.shape[1],
-        "band": clamp(_BAND_BYTES // head_bytes, 1, k.shape[0] * k.shape[1]) if mask.has_diagonal else 1,
+        "band": operands.band,
         "padded_len": log_sums.shape[2],
         "kv_len": mask.kv_len,
         "shift": mask.shift,

@@ -25,11 +25,18 @@ def product(left: tl.tensor, right: tl.tensor, total: tl.tensor | None = None) -
 
 @triton.jit
 def place(tiles: tl.tensor, band: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """This program's head and tile. Within a band of heads, every head's first tile comes before any second.
-
-    Causal tiles are unequal, and the long ones must start early or the GPU ends half idle. A band fits in L2.
-    """
+    """This program's head and tile. See `Operands.band`."""
     first = tl.program_id(0) // (band * tiles) * band
     within = tl.program_id(0) - first * tiles
     width = tl.minimum(band, tl.num_programs(0) // tiles - first)
     return first + within % width, within // width
+
+
+@triton.jit
+def hide(scores: tl.tensor, key: tl.tensor, starts: tl.tensor | None, stops: tl.tensor) -> tl.tensor:
+    """Keeps each row's scores for the keys from its start to before its stop. The tile begins at `key`."""
+    keys = tl.arange(0, scores.shape[1])[None, :]
+    seen = keys < (stops - key)[:, None]
+    if starts is not None:
+        seen &= keys >= (starts - key)[:, None]
+    return tl.where(seen, scores, -float("inf"))

@@ -1,0 +1,221 @@
+"""The backward kernels, for Hopper. A block owns a tile of dK and dV, and adds its share of dQ to an fp32 total."""
+
+from typing import Any
+
+import tilelang.language as T
+
+from opbench_tilelang.attention.steps import (
+    BY_ROWS,
+    CONSUMERS,
+    KEY_PREFIX,
+    LOG2_E,
+    STAGES,
+    WARPGROUP,
+    load,
+    parity,
+    place,
+    tile_width,
+)
+
+ROWS = 64
+KEYS = 128
+
+_SHARED = 1
+"""The named barrier at which the two warpgroups meet."""
+
+
+def centre(head_dim: int, dtype: str) -> Any:
+    """Each row's weighted mean of dP, which equals dO·O. Rows past the end get zero."""
+    heads, q_len, cells = map(T.dynamic, ("heads", "q_len", "cells"))
+    width = tile_width(head_dim)
+
+    @T.prim_func
+    def attention_centres(
+        output: T.Tensor((heads, q_len, head_dim), dtype),
+        d_output: T.Tensor((heads, q_len, head_dim), dtype),
+        centres: T.Tensor((cells, ROWS), "float32"),
+    ):
+        with T.Kernel(cells, threads=256) as cell:
+            left = T.alloc_fragment((ROWS, width), dtype)
+            right = T.alloc_fragment((ROWS, width), dtype)
+            terms = T.alloc_fragment((ROWS, width), "float32")
+            sums = T.alloc_fragment((ROWS,), "float32")
+            head = T.alloc_var("int32", T.truncdiv(cell, T.truncdiv(cells, heads)))
+            row = T.alloc_var("int32", T.truncmod(cell, T.truncdiv(cells, heads)) * ROWS)
+            T.copy(output[head, row : row + ROWS, 0:width], left)
+            T.copy(d_output[head, row : row + ROWS, 0:width], right)
+            for i, j in T.Parallel(ROWS, width):
+                terms[i, j] = T.float32(left[i, j]) * T.float32(right[i, j])
+            T.reduce_sum(terms, sums, dim=1)
+            T.copy(sums, centres[cell, :])
+
+    return attention_centres
+
+
+def differentiate(head_dim: int, dtype: str, variant: int = 0) -> Any:
+    """Works on transposed scores, so that they feed the products for dK and dV from registers.
+
+    Rows past `q_len` need no mask, since their dO reads as zero.
+    """
+    heads, kv_heads, q_len, kv_len, items, cells = map(T.dynamic, "heads kv_heads q_len kv_len items cells".split())
+    width = tile_width(head_dim)
+
+    @T.macro
+    def advance(head: T.Ref, tile: T.Ref, first, last):
+        tile += 1
+        if tile == last:
+            head += 1
+            tile = first
+
+    @T.prim_func
+    def attention_backward(
+        q: T.Tensor((heads, q_len, head_dim), dtype),
+        k: T.Tensor((kv_heads, kv_len, head_dim), dtype),
+        v: T.Tensor((kv_heads, kv_len, head_dim), dtype),
+        d_output: T.Tensor((heads, q_len, head_dim), dtype),
+        log_sums: T.Tensor((cells, ROWS), "float32"),
+        centres: T.Tensor((cells, ROWS), "float32"),
+        dq: T.Tensor((heads, q_len, head_dim), "float32"),
+        dk: T.Tensor((kv_heads, kv_len, head_dim), dtype),
+        dv: T.Tensor((kv_heads, kv_len, head_dim), dtype),
+        lengths: T.Tensor((items,), "int32"),
+        mask: T.int32,
+        shift: T.int32,
+        band: T.int32,
+        scale: T.float32,
+    ):
+        with T.Kernel(kv_heads * T.ceildiv(kv_len, KEYS), threads=CONSUMERS + WARPGROUP) as program:
+            k_tile = T.alloc_shared((KEYS, width), dtype)
+            v_tile = T.alloc_shared((KEYS, width), dtype)
+            q_tiles = T.alloc_shared((STAGES, ROWS, width), dtype)
+            incoming = T.alloc_shared((STAGES, ROWS, width), dtype)
+            d_score_tiles = T.alloc_shared((STAGES, KEYS, ROWS), dtype)
+            dq_tile = T.alloc_shared((ROWS, width), "float32")
+            row_log_sums = T.alloc_shared((STAGES, ROWS), "float32")
+            row_centres = T.alloc_shared((STAGES, ROWS), "float32")
+            scores = T.alloc_fragment((KEYS, ROWS), "float32")
+            d_weights = T.alloc_fragment((KEYS, ROWS), "float32")
+            weights = T.alloc_fragment((KEYS, ROWS), dtype)
+            d_scores = T.alloc_fragment((KEYS, ROWS), dtype)
+            d_queries = T.alloc_fragment((ROWS, width), "float32")
+            d_keys = T.alloc_fragment((KEYS, width), "float32")
+            d_values = T.alloc_fragment((KEYS, width), "float32")
+            kv_loaded = T.alloc_barrier(2)
+            rows_loaded = T.alloc_barrier([4] * STAGES)
+            rows_used = T.alloc_barrier([CONSUMERS] * STAGES)
+            dq_written = T.alloc_barrier(CONSUMERS)
+            dq_added = T.alloc_barrier(32)
+
+            kv_head = T.alloc_var("int32")
+            key = T.alloc_var("int32")
+            kv_head, key = place(program, T.ceildiv(kv_len, KEYS), kv_heads, band)
+            key *= KEYS
+            length = T.alloc_var("int32", kv_len)
+            if mask == KEY_PREFIX:
+                length = lengths[T.truncdiv(kv_head, T.truncdiv(kv_heads, items))]
+            group = T.alloc_var("int32", T.truncdiv(heads, kv_heads))
+            first = T.alloc_var("int32", T.max(key - shift, 0) // ROWS)
+            last = T.ceildiv(q_len, ROWS)
+            steps = T.alloc_var("int32", T.if_then_else(key < length, T.max(last - first, 0) * group, 0))
+            head = T.alloc_var("int32", kv_head * group)
+            tile = T.alloc_var("int32", first)
+
+            thread = T.get_thread_binding()
+            if thread < CONSUMERS:
+                T.set_max_nreg(240, 1)
+                T.clear(d_keys)
+                T.clear(d_values)
+                T.mbarrier_wait_parity(kv_loaded[0], 0)
+                for step in T.serial(steps):
+                    stage = step % STAGES
+                    T.mbarrier_wait_parity(rows_loaded[stage], parity(step))
+                    T.wgmma_gemm(
+                        k_tile, q_tiles[stage, :, :], scores, transpose_B=True, clear_accum=True, policy=BY_ROWS
+                    )
+                    T.wgmma_gemm(
+                        v_tile, incoming[stage, :, :], d_weights, transpose_B=True, clear_accum=True, policy=BY_ROWS
+                    )
+                    T.wait_wgmma(1)
+                    T.warpgroup_fence_operand(scores, num_regs=KEYS * ROWS // CONSUMERS)
+                    if key + KEYS > T.min(tile * ROWS + shift + 1, length):
+                        for i, j in T.Parallel(KEYS, ROWS):
+                            scores[i, j] = T.if_then_else(
+                                j >= T.if_then_else(key + i < length, key + i - shift - tile * ROWS, ROWS),
+                                scores[i, j],
+                                -T.infinity("float32"),
+                            )
+                    for i, j in T.Parallel(KEYS, ROWS):
+                        scores[i, j] = T.exp2(scores[i, j] * (scale * LOG2_E) - row_log_sums[stage, j])
+                    T.copy(scores, weights)
+                    if variant == 1:
+                        T.wgmma_gemm(weights, incoming[stage, :, :], d_values, policy=BY_ROWS)
+                        T.wait_wgmma(1)
+                    else:
+                        if variant == 2:
+                            T.warpgroup_fence_operand(scores, num_regs=KEYS * ROWS // CONSUMERS)
+                            T.mbarrier_wait_parity(kv_loaded[0], 0)
+                        T.wait_wgmma(0)
+                    T.warpgroup_fence_operand(d_weights, num_regs=KEYS * ROWS // CONSUMERS)
+                    for i, j in T.Parallel(KEYS, ROWS):
+                        d_weights[i, j] = scores[i, j] * (d_weights[i, j] - row_centres[stage, j])
+                    T.copy(d_weights, d_scores)
+                    T.copy(d_scores, d_score_tiles[stage, :, :])
+                    if variant != 1:
+                        T.wgmma_gemm(weights, incoming[stage, :, :], d_values, policy=BY_ROWS)
+                    T.fence_proxy_async()
+                    T.sync_threads(_SHARED, CONSUMERS)
+                    T.wgmma_gemm(
+                        d_score_tiles[stage, :, :],
+                        k_tile,
+                        d_queries,
+                        transpose_A=True,
+                        clear_accum=True,
+                        policy=T.GemmWarpPolicy.FullCol,
+                    )
+                    T.wgmma_gemm(d_scores, q_tiles[stage, :, :], d_keys, policy=BY_ROWS)
+                    T.mbarrier_wait_parity(dq_added[0], 1 - step % 2)
+                    T.wait_wgmma(1)
+                    T.warpgroup_fence_operand(d_queries, num_regs=ROWS * width // CONSUMERS)
+                    for i, j in T.Parallel(ROWS, width):
+                        dq_tile[i, j] = d_queries[i, j] * scale
+                    T.fence_proxy_async()
+                    T.mbarrier_arrive(dq_written[0])
+                    T.wait_wgmma(0)
+                    T.warpgroup_fence_operand(d_keys, num_regs=KEYS * width // CONSUMERS)
+                    T.warpgroup_fence_operand(d_values, num_regs=KEYS * width // CONSUMERS)
+                    T.mbarrier_arrive(rows_used[stage])
+                    advance(head, tile, first, last)
+                for i, j in T.Parallel(KEYS, width):
+                    d_keys[i, j] *= scale
+                T.sync_threads(_SHARED, CONSUMERS)
+                T.copy(d_keys, k_tile)
+                T.copy(d_values, v_tile)
+                T.fence_proxy_async()
+                T.sync_threads(_SHARED, CONSUMERS)
+                T.tma_copy(k_tile, dk[kv_head, key : key + KEYS, 0:width])
+                T.tma_copy(v_tile, dv[kv_head, key : key + KEYS, 0:width])
+                T.tma_store_wait(0)
+            else:
+                T.set_max_nreg(24, 0)
+                if thread < CONSUMERS + 32:
+                    load(k[kv_head, key : key + KEYS, 0:width], k_tile, kv_loaded[0])
+                    load(v[kv_head, key : key + KEYS, 0:width], v_tile, kv_loaded[0])
+                    cells_per_head = T.alloc_var("int32", T.truncdiv(cells, heads))
+                    for step in T.serial(steps):
+                        stage = step % STAGES
+                        row = tile * ROWS
+                        T.mbarrier_wait_parity(rows_used[stage], 1 - parity(step))
+                        load(q[head, row : row + ROWS, 0:width], q_tiles[stage, :, :], rows_loaded[stage])
+                        load(d_output[head, row : row + ROWS, 0:width], incoming[stage, :, :], rows_loaded[stage])
+                        load(log_sums[head * cells_per_head + tile, :], row_log_sums[stage, :], rows_loaded[stage])
+                        load(centres[head * cells_per_head + tile, :], row_centres[stage, :], rows_loaded[stage])
+                        advance(head, tile, first, last)
+                elif thread < CONSUMERS + 64:
+                    for step in T.serial(steps):
+                        row = tile * ROWS
+                        T.mbarrier_wait_parity(dq_written[0], step % 2)
+                        T.atomic_add(dq[head, row : row + ROWS, 0:width], dq_tile, use_tma=True)
+                        T.mbarrier_arrive(dq_added[0])
+                        advance(head, tile, first, last)
+
+    return attention_backward

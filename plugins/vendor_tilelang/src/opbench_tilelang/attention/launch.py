@@ -1,0 +1,86 @@
+"""Compiles and launches the attention kernels."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tilelang
+import torch
+from torch import Tensor
+
+from opbench import Case, Unsupported
+from opbench_ops_attention import Fused, Operands
+from opbench_tilelang.attention import backward, forward
+from opbench_tilelang.attention.steps import MASKS
+
+_ALIGNMENT = 8
+"""The copy engine needs rows that are multiples of 16 bytes."""
+_HOPPER = (9, 0)
+_LONGEST_SEQUENCE = 2**29
+# The kernels give each warp its role and place every barrier themselves.
+_PASSES = {
+    "tl.enable_fast_math": True,
+    "tl.disable_warp_specialized": True,
+    "tl.disable_thread_storage_sync": True,
+    "tl.disable_shared_memory_reuse": True,
+}
+
+
+def build(case: Case) -> Callable[..., Tensor]:
+    if case["dtype"] not in ("bf16", "fp16"):
+        raise Unsupported("runs bf16 and fp16 only")
+    if case["head_dim"] > (largest := 256 if case.mode == "fwd" else 128):
+        raise Unsupported(f"head_dim must be at most {largest} for {case.mode}")
+    if max(case["q_len"], case["kv_len"]) > _LONGEST_SEQUENCE:
+        raise Unsupported(f"sequences must be at most {_LONGEST_SEQUENCE:,} long")
+    if torch.cuda.get_device_capability(case.device) != _HOPPER:
+        raise Unsupported("needs a Hopper GPU (compute capability 9.0)")
+    return Fused(attend, differentiate, _ALIGNMENT)
+
+
+@functools.cache
+def compiled(kernel: Callable[..., Any], head_dim: int, dtype: torch.dtype, *more: Any) -> Any:
+    """Every other size is an argument, so a sweep over lengths, heads and masks compiles once."""
+    program = kernel(head_dim, str(dtype).removeprefix("torch."), *more)
+    return tilelang.compile(program, target={"kind": "cuda", "arch": "sm_90a"}, pass_configs=_PASSES)
+
+
+def attend(operands: Operands, *more: Any) -> tuple[Tensor, Tensor]:
+    q, k, v = operands[:3]
+    output = torch.empty_like(q)
+    tiles = q.shape[0] * q.shape[1] * -(-q.shape[2] // forward.ROWS)
+    log_sums = q.new_empty((tiles, forward.ROWS), dtype=torch.float32)
+    compiled(forward.attend, q.shape[3], q.dtype, *more)(
+        *_by_head(q, k, v, output), log_sums, *_mask_arguments(operands)
+    )
+    return output, log_sums
+
+
+def differentiate(
+    operands: Operands, output: Tensor, log_sums: Tensor, incoming: Tensor, *more: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = operands[:3]
+    log_sums = log_sums.view(-1, backward.ROWS)
+    centres = torch.empty_like(log_sums)
+    compiled(backward.centre, q.shape[3], q.dtype)(*_by_head(output, incoming), centres)
+    dq, dk, dv = torch.zeros_like(q, dtype=torch.float32), torch.empty_like(k), torch.empty_like(v)
+    compiled(backward.differentiate, q.shape[3], q.dtype, *more)(
+        *_by_head(q, k, v, incoming), log_sums, centres, *_by_head(dq, dk, dv), *_mask_arguments(operands)
+    )
+    return dq.to(q.dtype), dk, dv
+
+
+def _by_head(*tensors: Tensor) -> list[Tensor]:
+    return [each.detach().flatten(0, 1) for each in tensors]
+
+
+def _mask_arguments(operands: Operands) -> tuple[Tensor, int, int, int, float]:
+    mask = operands.mask
+    unread = functools.partial(operands.q.new_empty, 1, dtype=torch.int32)
+    return (
+        unread() if mask.lengths is None else mask.lengths,
+        MASKS.index(mask.mask),
+        mask.shift,
+        operands.band,
+        operands.scale,
+    )

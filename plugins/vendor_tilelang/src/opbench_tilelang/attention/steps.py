@@ -1,0 +1,40 @@
+"""What the forward and backward kernels share."""
+
+from typing import Any
+
+import tilelang.language as T
+
+LOG2_E = 1.4426950408889634
+WARPGROUP = 128
+CONSUMERS = 2 * WARPGROUP
+"""The threads that multiply. A third warpgroup moves data, and gives them most of its registers."""
+STAGES = 2
+BY_ROWS = T.GemmWarpPolicy.FullRow
+MASKS = ("none", "key_prefix", "causal_valid")
+"""Kernels take a mask's place in this list, so that one compiled kernel serves them all."""
+KEY_PREFIX, PADDING_ROWS = 1, 2
+
+
+def tile_width(head_dim: int) -> int:
+    """Loads fill a tile with zeros past the end of a head, and stores leave that part out."""
+    return next(width for width in (64, 128, 256) if head_dim <= width)
+
+
+def parity(step: Any) -> Any:
+    """The phase of a stage's barrier in which `step` uses that stage."""
+    return step // STAGES % 2
+
+
+def place(program: Any, tiles: Any, heads: Any, band: Any) -> tuple[Any, Any]:
+    """A program's head and tile. See `Operands.band`."""
+    first = T.truncdiv(program, band * tiles) * band
+    within, width = program - first * tiles, T.min(band, heads - first)
+    return first + T.truncmod(within, width), T.truncdiv(within, width)
+
+
+@T.macro
+def load(source: Any, tile: Any, loaded: T.Ref) -> None:
+    """One warp starts a copy, which counts as one arrival at `loaded` when it has landed."""
+    T.tma_copy(source, tile, barrier=loaded)
+    if T.shuffle_elect(32):
+        T.mbarrier_arrive(loaded)
