@@ -22,10 +22,8 @@ def measure(count):
         sweep = {**keys, "rows": list(range(1, 11)), "seed": list(range(count // 10))}
         rows = opbench.run("rms_norm", keys=sweep, backend="torch", device="cpu", out=folder)
     assert sum(row.correct for row in rows) == count
-    after = usage()
-    print(
-        f"| {count:,} | {after[0] - seconds:.1f} s | {after[1] - mebibytes:.0f} MiB | {time.perf_counter() - started:.0f} s |"
-    )
+    after, wall = usage(), time.perf_counter() - started
+    print(f"| {count:,} | {after[0] - seconds:.1f} s | {after[1] - mebibytes:.0f} MiB | {wall:.0f} s |")
 
 
 if __name__ == "__main__":

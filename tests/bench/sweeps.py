@@ -31,7 +31,8 @@ def wild(x):
 
 @hookimpl
 def opbench_ops():
-    yield Op(name="twice", params={"step": 0, "log": ""}, inputs=lambda case: {"x": case.randn(1024)}, reference=lambda x: 2 * x)
+    inputs = lambda case: {"x": case.randn(1024)}
+    yield Op(name="twice", params={"step": 0, "log": ""}, inputs=inputs, reference=lambda x: 2 * x)
 
 @hookimpl
 def opbench_implementations():

@@ -92,10 +92,8 @@ def print_targets(loads, readings):
         ("distance between repeats, 5 to 200 µs (target 1%)", spreads, "{:.2%}"),
         ("distance between repeats, under 5 µs (target 0.05 µs)", tiny, "{:.3f} µs"),
     ):
-        worst = max(figures, key=lambda name: abs(figures[name]))
-        print(
-            f"- {title}: worst {shown.format(figures[worst])} ({worst}), median {shown.format(median(figures.values()))}"
-        )
+        worst, typical = max(figures, key=lambda name: abs(figures[name])), median(figures.values())
+        print(f"- {title}: worst {shown.format(figures[worst])} ({worst}), median {shown.format(typical)}")
 
 
 @click.command(help=__doc__)
@@ -119,12 +117,8 @@ def main(peers, cases, nvbench_timeout):
     print()
     print_targets(loads, readings)
     ours, theirs = compare_sweeps(cases)
-    print(
-        f"- a sweep of {cases} cases: {ours:.2f} s, against {theirs:.2f} s for do_bench (target 0.5): {ours / theirs:.2f}"
-    )
-    print(
-        f"- from an illegal access to the next job (target 1 s): {', '.join(f'{each:.2f} s' for each in time_recovery())}"
-    )
+    print(f"- a sweep of {cases} cases: {ours:.2f} s to do_bench's {theirs:.2f} s, so {ours / theirs:.2f} (target 0.5)")
+    print(f"- from an illegal access to the next job (target 1 s): {max(time_recovery()):.2f} s at worst")
 
 
 if __name__ == "__main__":

@@ -83,7 +83,8 @@ def test_torch_compile_runs_only_when_named_and_for_every_shape(write):
 
         @hookimpl
         def opbench_ops():
-            yield Op(name="sine", params={"n": 1}, inputs=lambda case: {"x": case.randn(case["n"])}, reference=lambda x: x.sin())
+            inputs = lambda case: {"x": case.randn(case["n"])}
+            yield Op(name="sine", params={"n": 1}, inputs=inputs, reference=lambda x: x.sin())
         """,
     )
     # This compiler is wrong on purpose: a shape that fell back to eager mode would pass.
@@ -125,7 +126,7 @@ def test_list_doctor_and_calibrate(cli, tmp_path, monkeypatch):
 
 
 def test_help_and_reading_results_import_no_torch():
-    code = "import sys, opbench; from opbench.cli.main import build; build(); opbench.load, opbench.run; print('torch' in sys.modules)"
+    code = "import sys, opbench.cli.main as m; m.build(); from opbench import load, run; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "False\n"
 
 

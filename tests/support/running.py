@@ -47,7 +47,7 @@ def run_here(op, backends, *, case=(), mode="fwd", device="cpu", folder=None, **
     rows = {}
     with contextlib.ExitStack() as stack:
         for module in ("group", "entrant"):
-            stack.enter_context(mock.patch(f"opbench.worker.{module}.registry", lambda _: known))
+            stack.enter_context(mock.patch(f"opbench.worker.{module}.registry", return_value=known))
         stack.callback(torch.set_grad_enabled, True)
         Group(jobs, platform, folder, lambda _: None, lambda _, row: rows.update({row.backend: row})).run()
     return {name: rows[name] for name in backends}

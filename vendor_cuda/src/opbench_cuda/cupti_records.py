@@ -42,7 +42,8 @@ class Buffers:
             int(kinds.MEMCPY): _layout(cupti, "memcpy", "copy_kind", "start", "end"),
             int(kinds.MEMCPY2): _layout(cupti, "memcpy_pto_p", "copy_kind", "start", "end"),
         }
-        self._copies = {int(each): (f"memcpy {each.name}", "H" in each.name) for each in copies}
+        with_host = (copies.HTOD, copies.DTOH, copies.HTOA, copies.ATOH, copies.HTOH)
+        self._copies = {int(each): (f"memcpy {each.name}", each in with_host) for each in copies}
 
     def register(self) -> None:
         _check(self._library.cuptiActivityRegisterCallbacks(*self._callbacks))

@@ -7,6 +7,12 @@ _PEAK_NOISE = 1.1
 """Measured peaks are torch's best, which a better kernel or a cooler chip may pass by this much."""
 
 
+def peak_dtype(result: Result) -> str | None:
+    """The dtype that the row computes in."""
+    dtype = (result.work and result.work.dtype) or result.case.get("dtype")
+    return dtype if isinstance(dtype, str) else None
+
+
 def peak_tflops(result: Result, peaks: Peaks) -> float | None:
     return peaks.tflops_for(peak_dtype(result))
 
