@@ -1,0 +1,1 @@
+"""`opbench accept`: a spec in, a verdict that can be audited out. See docs/acceptance.md."""

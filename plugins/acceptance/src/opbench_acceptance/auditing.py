@@ -1,0 +1,129 @@
+"""Writes a folder's verdict, verifies it, and records decisions on it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from attrs import evolve
+
+from opbench import BadInput, Unsupported, to_data, write_text
+from opbench.model.result import timestamp
+from opbench_acceptance import folder as files
+from opbench_acceptance.judging.gathering import gather
+from opbench_acceptance.judging.records import EXIT_CODES, INCOMPLETE, Gate, SignOff, Verdict
+from opbench_acceptance.judging.remarks import some
+from opbench_acceptance.judging.verdict import Evidence, case_rows, judge
+from opbench_acceptance.writing.figure import FIGURE_FILES, plot
+from opbench_acceptance.writing.report import markdown
+
+
+def clear_verdict(folder: Path) -> None:
+    for path in (folder / files.VERDICT, folder / files.REPORT, *folder.glob(FIGURE_FILES)):
+        path.unlink(missing_ok=True)
+
+
+def conclude(folder: Path) -> Verdict:
+    """Judges what the folder holds, and writes the figure, the report and `acceptance.json`."""
+    clear_verdict(folder)
+    try:
+        evidence = gather(folder)
+        if drawn := plot(evidence.plan.spec, case_rows(evidence)):
+            write_text(folder / drawn[0].name, drawn[1])
+        verdict = _judged(folder, evolve(evidence, figure=drawn and files.content(folder, drawn[0].name)))
+    except BadInput as error:
+        verdict = _blocked(None, [str(error)])
+    _write(folder, verdict)
+    return verdict
+
+
+def verify(folder: Path) -> Verdict:
+    """The verdict that the stored evidence gives now. Nothing is written."""
+    if not files.is_acceptance(folder):
+        raise BadInput(f"{folder} is not the folder of an acceptance" if folder.exists() else f"there is no {folder}")
+    files.refuse_newer(folder)
+    fresh = None
+    try:
+        fresh = _judged(folder, gather(folder))
+        faults = list(_disagreements(folder, fresh))
+    except BadInput as error:
+        faults = [str(error)]
+    return _blocked(fresh, faults) if faults or fresh is None else fresh
+
+
+def sign_off(folder: Path, decision: Literal["accept", "reject"], by: str, note: str | None) -> Verdict:
+    verdict = verify(folder)
+    if verdict.state == INCOMPLETE:
+        raise Unsupported(f"{INCOMPLETE}, so there is nothing to sign: {verdict.gate.errors[0]}")
+    if not (verdict.requires_human_cp or verdict.sign_off):
+        raise BadInput(f"the state is {verdict.state}, which leaves no risk, gap or review for a person to decide")
+    assert verdict.evidence_sha256 is not None
+    signed = SignOff(
+        decision=decision,
+        by=by,
+        time=timestamp(),
+        note=note,
+        state=verdict.state,
+        evidence_sha256=verdict.evidence_sha256,
+    )
+    files.write_record(folder, files.SIGN_OFFS, [*_sign_offs(folder), signed])
+    _write(folder, verdict := evolve(verdict, sign_off=signed, requires_human_cp=False))
+    return verdict
+
+
+def _judged(folder: Path, evidence: Evidence) -> Verdict:
+    pinned = files.pins(folder, [*files.JUDGED_FILES, *sorted(each.name for each in folder.glob(FIGURE_FILES))])
+    verdict = evolve(judge(evidence), files=pinned, evidence_sha256=files.digest_of(pinned))
+    decisions = _sign_offs(folder)
+    if binding := [
+        each for each in decisions if (each.evidence_sha256, each.state) == (verdict.evidence_sha256, verdict.state)
+    ]:
+        return evolve(verdict, sign_off=binding[-1], requires_human_cp=False)
+    stale = [f"the sign-off by {each.by} was for other evidence, and does not count" for each in decisions[-1:]]
+    return evolve(verdict, warnings=(*verdict.warnings, *stale))
+
+
+def _sign_offs(folder: Path) -> list[SignOff]:
+    return files.read_record(folder, files.SIGN_OFFS, list[SignOff]) if (folder / files.SIGN_OFFS).exists() else []
+
+
+def _blocked(verdict: Verdict | None, errors: list[str]) -> Verdict:
+    gate = Gate(passed=False, errors=tuple(dict.fromkeys([*(verdict.gate.errors if verdict else ()), *errors])))
+    bare = Verdict(state=INCOMPLETE, exit_code=EXIT_CODES[INCOMPLETE], gate=gate)
+    return evolve(
+        verdict or bare, state=bare.state, exit_code=bare.exit_code, gate=gate, requires_human_cp=False, sign_off=None
+    )
+
+
+def _write(folder: Path, verdict: Verdict) -> None:
+    write_text(folder / files.REPORT, markdown(verdict))
+    document = to_data(verdict) | {"report_sha256": files.sha256_of(folder / files.REPORT)}
+    files.write_record(folder, files.VERDICT, document | {"sha256": files.digest_of(document)})
+
+
+def _disagreements(folder: Path, fresh: Verdict) -> Iterator[str]:
+    """Hashes catch any edit. Findings are compared too, but not their wording, which versions may change."""
+    stored, document = files.read_record(folder, files.VERDICT, Verdict), files.read_json(folder, files.VERDICT)
+    yield from (changed := list(files.differences(stored.files, fresh.files)))
+    yield from files.differences({files.REPORT: document.get("report_sha256")}, files.pins(folder, [files.REPORT]))
+    if document.pop("sha256", None) != files.digest_of(document):
+        yield f"{files.VERDICT} has changed"
+    if changed or (fresh.state == INCOMPLETE != stored.state):
+        return
+    for name in ("op", "backend", "state", "exit_code", "requires_human_cp", "sign_off", "evidence_sha256"):
+        if getattr(stored, name) != getattr(fresh, name):
+            yield f"{files.VERDICT} has another {name} than the evidence gives"
+    if (stored.figure and stored.figure.points) != (fresh.figure and fresh.figure.points):
+        yield f"{files.VERDICT} has other points in its figure than the evidence gives"
+    before, now = _findings(stored), _findings(fresh)
+    if altered := [key for key in before | now if before.get(key) != now.get(key)]:
+        yield f"{some(altered)}: the row in {files.VERDICT} is not what the evidence gives"
+
+
+def _findings(verdict: Verdict) -> dict[str, object]:
+    return {
+        row.case_id: (
+            row.precision and row.precision.verdict,
+            (timed := row.performance) and (timed.status, timed.ratio, timed.candidate and timed.candidate.us),
+        )
+        for row in verdict.cases
+    }

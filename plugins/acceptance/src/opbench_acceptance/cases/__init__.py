@@ -1,0 +1,1 @@
+"""The cases that a spec stands for, and their inputs."""

@@ -1,0 +1,177 @@
+"""The cases of a spec: those that it forces, then a sample up to its target."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+
+from attrs import frozen
+
+from opbench import BadInput
+from opbench_acceptance.cases import shapes
+from opbench_acceptance.cases.case import Operand, SpecCase
+from opbench_acceptance.spec.document import Spec
+from opbench_acceptance.spec.dtypes import is_inexact
+from opbench_acceptance.spec.sampling import MOST_CASES, Shape, dim_names, ranks
+from opbench_acceptance.spec.signature import Attrs
+
+_LARGE = (1024, 1024)
+_ODD = (5, 7, 9)
+_WORKLOAD_DTYPES = ("float32", "float16", "bfloat16")
+_REGIMES = ("gridu", "gridn")
+
+
+@frozen
+class CaseSet:
+    cases: tuple[SpecCase, ...]
+    notes: tuple[str, ...]
+    """The shapes that the cost budget shrank or dropped."""
+
+
+def generate(spec: Spec) -> CaseSet:
+    return _Generator(spec).run()
+
+
+def make_case(
+    spec: Spec, dtype: str, shape: Shape, kind: str, attr_index: int = 0, attrs: Attrs | None = None
+) -> SpecCase:
+    signature = spec.signature
+    inputs = []
+    for position, param in enumerate(signature.inputs):
+        own = shapes.shape_of(param, signature, shape)
+        inputs.append(
+            Operand(
+                name=param.name,
+                dtype=signature.dtype_of(param, dtype),
+                shape=shapes.broadcastable(own, position) if kind == "bcast" else own,
+                contiguous=not (kind == "noncontig" and param.noncontiguous),
+            )
+        )
+    return SpecCase(
+        op=spec.op,
+        dtype=dtype,
+        shape=shape,
+        kind=kind,
+        attr_index=attr_index,
+        attrs=signature.combinations[attr_index] if attrs is None else attrs,
+        inputs=tuple(inputs),
+        sizes=shapes.sizes_by_name(signature, shape),
+    )
+
+
+class _Generator:
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._signature, self._sampling = spec, spec.signature, spec.sampling
+        self._ranks = ranks(spec.signature)
+        self._notes: dict[str, None] = {}
+
+    def run(self) -> CaseSet:
+        forced = self._listed()
+        if self._sampling.generated:
+            by_dtype = (case for dtype in self._signature.dtypes for case in self._forced(dtype))
+            forced = itertools.chain(map(self._within_budget, by_dtype), forced)
+        cases = {case.id: case for case in itertools.islice(forced, MOST_CASES + 1)}
+        if len(cases) > MOST_CASES:
+            raise BadInput(f"the spec forces more than {MOST_CASES:,} cases, which is the limit")
+        if self._sampling.generated:
+            wanted = max(self._sampling.target - len(cases), 0)
+            cases |= {case.id: case for case in itertools.islice(self._sampled(), wanted)}
+        return CaseSet(tuple(cases.values()), tuple(self._notes))
+
+    def _case(self, dtype: str, shape: Shape, kind: str, attr_index: int = 0) -> SpecCase:
+        return make_case(self._spec, dtype, shapes.fit(shape, self._ranks), kind, attr_index)
+
+    def _forced(self, dtype: str) -> Iterator[SpecCase]:
+        sampling, inputs = self._sampling, self._signature.inputs
+        if sampling.empty and self._ranks[-1]:
+            yield self._case(dtype, self._empty_shape(), "empty")
+        yield self._case(dtype, (1,), "scalar")
+        yield self._case(dtype, (1, 1, 1), "bndlo")
+        yield self._case(dtype, _LARGE, "bndhi")
+        if is_inexact(dtype) and sampling.special_values:
+            # This dtype has no infinity.
+            for kind in ("nan",) if dtype == "float8_e4m3fn" else ("inf", "ninf", "nan"):
+                yield self._case(dtype, (16,), kind)
+        for profile in sampling.value_profiles:
+            if profile == "tie" or is_inexact(dtype):
+                yield self._case(dtype, (16, 15), f"vp{profile}")
+        odd = self._case(dtype, _ODD, "gridu")
+        alike = len({each.shape for each in odd.inputs}) == 1 and inputs[0].dims is None
+        if sampling.broadcast and len(inputs) > 1 and alike:
+            yield self._case(dtype, _ODD, "bcast")
+        if any(each.noncontiguous for each in inputs):
+            yield self._case(dtype, _ODD, "noncontig")
+        for index, attrs in enumerate(self._signature.combinations):
+            if dtype in _WORKLOAD_DTYPES:
+                yield self._case(dtype, _LARGE, f"wl{index}", index)
+            for name, length in sampling.axis_lengths:
+                if type(axis := attrs[name]) is int and (shape := self._with_length(axis, length)):
+                    yield self._case(dtype, shape, "axis", index)
+
+    def _empty_shape(self) -> Shape:
+        axis = self._sampling.empty_axis
+        if axis is None:
+            # A named last dimension is one that the op works along, so that the batch is what may be empty.
+            return (0, *[1] * (self._ranks[0] - 1)) if dim_names(self._signature) else (0,)
+        # Where only the batch may be empty, only the highest of a few ranks has one.
+        shape = self._with_length(axis, 0, fill=1, highest=len(self._ranks) < 8)
+        if shape is None:
+            raise BadInput(f"empty_axis is {axis}, and the inputs have at most {self._ranks[-1]} dimensions")
+        return shape
+
+    def _with_length(self, axis: int, length: int, *, fill: int = 3, highest: bool = False) -> Shape | None:
+        if not (fitting := [rank for rank in self._ranks if -rank <= axis < rank]):
+            return None
+        shape = [fill] * (fitting[-1] if highest else next((rank for rank in fitting if rank > 1), fitting[0]))
+        shape[axis] = length
+        return tuple(shape)
+
+    def _listed(self) -> Iterator[SpecCase]:
+        known = list(self._signature.combinations)
+        for listed in self._sampling.listed:
+            for attrs in self._signature.combinations if listed.attrs is None else [listed.attrs]:
+                known += [] if attrs in known else [attrs]
+                index = known.index(attrs) if listed.attr_index is None else listed.attr_index
+                for dtype in listed.dtypes:
+                    case = make_case(self._spec, dtype, listed.shape, listed.kind, index, attrs)
+                    if self._cost(case) > self._sampling.budget:
+                        raise BadInput(f"the case {case.id} is larger than precision.golden_cost_budget allows")
+                    yield case
+
+    def _within_budget(self, case: SpecCase) -> SpecCase:
+        fitted = case
+        while self._cost(fitted) > self._sampling.budget:
+            shape = list(fitted.shape)
+            if max(shape, default=0) <= 1:
+                raise BadInput("the inputs' fixed sizes are larger than precision.golden_cost_budget allows")
+            shape[shape.index(max(shape))] //= 2
+            fitted = self._case(case.dtype, tuple(shape), case.kind, case.attr_index)
+        if fitted is not case:
+            self._notes[f"the cost budget shrank the shape {list(case.shape)} to {list(fitted.shape)}"] = None
+        return fitted
+
+    def _sampled(self) -> Iterator[SpecCase]:
+        """Takes the dtypes in turn, and for each the shape, regime and attributes used least so far."""
+        pool = []
+        for shape in shapes.pool(self._signature):
+            if self._cost(self._case(self._signature.dtypes[0], shape, "gridu")) <= self._sampling.budget:
+                pool.append(shape)
+            else:
+                self._notes[f"the cost budget dropped the sampled shape {list(shape)}"] = None
+        options = list(itertools.product(range(len(self._signature.combinations)), _REGIMES))
+        left = {dtype: {shape: list(options) for shape in pool} for dtype in self._signature.dtypes}
+        used: Counter[object] = Counter()
+        while any(left.values()):
+            for dtype, unused in left.items():
+                shape = min(unused, key=lambda shape: (used[dtype, shape], used[shape]))
+                index, regime = min(
+                    unused[shape], key=lambda each: (used[each[0]], used[dtype, each[1]], used[each[1]])
+                )
+                unused[shape].remove((index, regime))
+                if not unused[shape]:
+                    del unused[shape]
+                used.update([shape, index, regime, (dtype, shape), (dtype, regime)])
+                yield self._case(dtype, shape, regime, index)
+
+    @staticmethod
+    def _cost(case: SpecCase) -> int:
+        return max(each.elements for each in case.inputs)

@@ -1,0 +1,112 @@
+"""`opbench accept` and `opbench new spec`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import click
+
+import opbench
+from opbench import BadInput, hookimpl, json_option, run_options
+
+if TYPE_CHECKING:
+    from opbench_acceptance.judging.records import Verdict
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command("accept")
+@click.argument("spec", required=False, type=_PATH)
+@click.option("--backend", "--kernel", "backend", metavar="NAME|FILE", help="A backend, a kernel file, or aclnn.")
+@click.option("--bind", multiple=True, metavar="NAME=EXPR", help="A value for a parameter of the kernel file.")
+@click.option("--baseline", type=_PATH, metavar="PATH", help="The baseline's times: a GPU file, a run, or profiles.")
+@click.option("--timings", type=_PATH, metavar="PATH", help="The candidate's times, from profiles named by case id.")
+@click.option("--results", type=_PATH, metavar="DIR", help="Judge this stored run instead of running.")
+@run_options
+@click.option("--dry-run", is_flag=True, help="List the cases and their coverage, and run nothing.")
+@click.option("--verify", type=_PATH, metavar="DIR", help="Recompute the verdict from the stored evidence.")
+@click.option("--sign-off", type=_PATH, metavar="DIR", help="Record a person's decision on a risk, gap or review.")
+@click.option("--by", metavar="NAME", help="Who signs off.")
+@click.option("--decision", type=click.Choice(["accept", "reject"]), help="What they decide; accept by default.")
+@click.option("--note", metavar="TEXT", help="Their reason.")
+@json_option
+def accept(
+    verify: Path | None,
+    sign_off: Path | None,
+    by: str | None,
+    decision: Literal["accept", "reject"] | None,
+    note: str | None,
+    as_json: bool,
+    **run: Any,
+) -> int:
+    """Hold an operator to a spec, and give a verdict that can be audited.
+
+    Exits 0 for a pass, 1 for a failure, 3 for no verdict, and 4 for a pass with a risk or gap.
+    """
+    if not sign_off and (by or decision or note):
+        raise BadInput("--by, --decision and --note go with --sign-off DIR")
+    if (folder := verify or sign_off) is None:
+        return _accept(as_json=as_json, **run)
+    if (verify and sign_off) or any(run.values()):
+        raise BadInput("--verify and --sign-off each take only the folder, which holds the spec and the evidence")
+    from opbench_acceptance import auditing
+
+    if verify:
+        return _show(auditing.verify(folder), as_json)
+    if not (by or "").strip():
+        raise BadInput("--sign-off needs --by NAME")
+    _show(auditing.sign_off(folder, decision or "accept", str(by).strip(), note), as_json)
+    return 0
+
+
+def _accept(spec: Path | None, results: Path | None, dry_run: bool, as_json: bool, **given: Any) -> int:
+    if spec is None:
+        raise BadInput("give a spec, or --verify DIR; `opbench new spec OP` writes a spec to start from")
+    from opbench_acceptance import auditing, running
+    from opbench_acceptance.cases.plan import Plan
+    from opbench_acceptance.folder import REPORT
+    from opbench_acceptance.writing import dry_run as listing
+
+    plan, request = Plan.read(spec), running.Request(spec=spec, **given)
+    if dry_run:
+        for text in plan.notes:
+            opbench.log.info(text)
+        click.echo(listing.as_json(plan, request.backend) if as_json else listing.as_text(plan))
+        return 0
+    folder = running.reuse(request, plan, results) if results else running.run(request, plan)
+    code = _show(auditing.conclude(folder), as_json)
+    opbench.log.info(f"the report is {folder / REPORT}")
+    return code
+
+
+def _show(verdict: Verdict, as_json: bool) -> int:
+    from opbench_acceptance.writing.report import summary
+
+    click.echo(opbench.to_json(verdict, indent=1) if as_json else summary(verdict))
+    return verdict.exit_code
+
+
+@click.command("spec")
+@click.argument("op")
+@click.option("--out", type=_PATH, metavar="PATH", help="A .json file or a folder; OP.spec.json by default.")
+def new_spec(op: str, out: Path | None) -> None:
+    """Write a spec for `opbench accept` to start from."""
+    from opbench_acceptance.spec.document import snake_case
+    from opbench_acceptance.writing.template import starting_spec
+
+    text, known = starting_spec(op)
+    path = out if out and out.suffix.lower() == ".json" else (out or Path()) / f"{snake_case(op)}.spec.json"
+    if path.exists():
+        raise BadInput(f"{path} exists already; choose another --out")
+    opbench.write_text(path, text)
+    click.echo(path)
+    if not known:
+        opbench.log.info(f"the parameters of {op} are not known: fill them in, and put a golden.py beside the spec")
+
+
+@hookimpl
+def opbench_commands() -> Iterator[click.Command]:
+    yield accept
+    yield click.Group("new", commands=[new_spec], help="Write a file to start from.")

@@ -1,0 +1,136 @@
+"""The files of an acceptance folder, and the hashes that pin them."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+
+from attrs import field, frozen
+
+from opbench import BadInput, from_data, read_text, to_json, write_text
+from opbench_acceptance.judging.records import FORMAT
+from opbench_acceptance.protocol import GOLDEN_FILE
+from opbench_acceptance.spec.authority import SNAPSHOT_FILE
+
+SPEC = "spec.json"
+RESULTS = "results.jsonl"
+MANIFEST = "evidence.json"
+JUDGED_SPEC = "spec.judged.json"
+BASELINE_TIMES = "baseline.times.json"
+CANDIDATE_TIMES = "candidate.times.json"
+VERDICT = "acceptance.json"
+REPORT = "acceptance.md"
+SIGN_OFFS = "sign_off.json"
+TENSORS = "tensors"
+
+RUN_FILES = (SPEC, GOLDEN_FILE, SNAPSHOT_FILE, "run.json", "jobs.jsonl", RESULTS)
+"""Pinned in the manifest when the run ends, and never changed."""
+JUDGED_FILES = (MANIFEST, JUDGED_SPEC, BASELINE_TIMES, CANDIDATE_TIMES)
+"""Pinned in the verdict, with the figure."""
+
+_LARGEST_RECORD_BYTES = 128 * 2**20
+
+T = TypeVar("T")
+
+
+@frozen(kw_only=True)
+class Manifest:
+    format: int = FORMAT
+    op: str
+    backend: str
+    baseline_backend: str | None = None
+    submitted: dict[str, str] = field(factory=dict)
+    """The SHA-256 of the kernel and plugin files, which are not copied."""
+    files: dict[str, str]
+
+
+def is_acceptance(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (MANIFEST, VERDICT)) or all(
+        (folder / name).exists() for name in (SPEC, RESULTS)
+    )
+
+
+def names_a_run(path: Path) -> bool:
+    """Whether the path is a file that stands for its whole run folder."""
+    return path.name in (RESULTS, VERDICT, "run.json") and (path.parent / RESULTS).is_file()
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest_of(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+
+
+def plain_file(folder: Path, name: str) -> Path | None:
+    """The file, if it lies in the folder itself: no absolute path, `..` or link leads to it."""
+    parts = PurePosixPath(name).parts
+    if not parts or name.startswith("/") or ".." in parts or "\0" in name:
+        return None
+    steps = [folder.joinpath(*parts[: count + 1]) for count in range(len(parts))]
+    return steps[-1] if steps[-1].is_file() and not any(step.is_symlink() for step in steps) else None
+
+
+def content(folder: Path, name: str) -> bytes | None:
+    return path.read_bytes() if (path := plain_file(folder, name)) else None
+
+
+def pins(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    return {name: sha256_of(path) for name in names if (path := plain_file(folder, name))}
+
+
+def differences(pinned: Mapping[str, str], found: Mapping[str, str]) -> Iterator[str]:
+    for name in {**pinned, **found}:
+        if name not in found:
+            yield f"{name} is missing, or is not a plain file in the folder"
+        elif found[name] != pinned.get(name):
+            yield f"{name} has changed" if name in pinned else f"{name} was added afterwards"
+
+
+def read_json(folder: Path, name: str) -> Any:
+    if (path := plain_file(folder, name)) is None:
+        raise BadInput(f"{name} is missing, or is not a plain file in the folder")
+    try:
+        return json.loads(read_text(path, limit=_LARGEST_RECORD_BYTES))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise BadInput(f"{name} is damaged: {error}") from None
+
+
+def read_record(folder: Path, name: str, kind: type[T]) -> T:
+    data = read_json(folder, name)
+    try:
+        return from_data(data, kind)
+    except ValueError as error:
+        raise BadInput(f"{name} is damaged: {error}") from None
+
+
+def write_record(folder: Path, name: str, record: object) -> None:
+    write_text(folder / name, to_json(record, indent=1) + "\n")
+
+
+def refuse_newer(folder: Path) -> None:
+    for name in (MANIFEST, VERDICT):
+        try:
+            version = read_json(folder, name)["format"]
+        except (BadInput, KeyError, TypeError):
+            continue
+        if isinstance(version, int) and version > FORMAT:
+            raise BadInput(f"{folder / name} has format {version}, and this opbench reads up to {FORMAT}; upgrade it")
+
+
+def copy_in(files: Mapping[str, Path], folder: Path) -> None:
+    """Copies files into the folder under these names. None that is there already is overwritten."""
+    for name, path in files.items():
+        if (target := folder / name).exists() and not (target.is_file() and sha256_of(target) == sha256_of(path)):
+            raise BadInput(f"{target} would be overwritten; choose another --out")
+    try:
+        for name, path in files.items():
+            if not (target := folder / name).exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, target)
+    except OSError as error:
+        raise BadInput(f"cannot write to {folder}: {error.strerror}") from None

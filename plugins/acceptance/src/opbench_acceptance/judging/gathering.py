@@ -1,0 +1,152 @@
+"""Reads an acceptance folder into evidence, noting all that is not as it was pinned."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from opbench import BadInput, Result, load
+from opbench_acceptance import folder as files
+from opbench_acceptance.cases.plan import Plan
+from opbench_acceptance.judging.performance import Reading
+from opbench_acceptance.judging.precision import precision_row
+from opbench_acceptance.judging.records import Problem
+from opbench_acceptance.judging.remarks import some
+from opbench_acceptance.judging.verdict import Evidence
+from opbench_acceptance.protocol import MARK
+from opbench_acceptance.spec.authority import SNAPSHOT_FILE
+from opbench_acceptance.spec.document import read_spec
+from opbench_acceptance.spec.perf import GPU
+from opbench_acceptance.times.supplied import Supplied, misfits, time_of
+from opbench_acceptance.writing.figure import figure_name
+
+
+def gather(folder: Path) -> Evidence:
+    """Raises `BadInput` where the folder is too damaged to tell which cases it is about."""
+    manifest = files.read_record(folder, files.MANIFEST, files.Manifest)
+    damage = list(files.differences(manifest.files, files.pins(folder, files.RUN_FILES)))
+    rejudged = (folder / files.JUDGED_SPEC).exists()
+    plan = Plan.read(folder / (files.JUDGED_SPEC if rejudged else files.SPEC))
+    rows = load(folder / files.RESULTS) if files.plain_file(folder, files.RESULTS) else []
+    spoiled = _spoiled_tensors(folder, rows)
+    own = _by_case(rows, manifest.backend)
+    marks = {key: row.extra[MARK] for key, row in own.items() if isinstance(row.extra.get(MARK), dict)}
+    expected = {key: (plan.inputs_digest(case), plan.rules_digest(case)) for key, case in plan.by_id.items()}
+    ran = {key: (mark.get("inputs_sha256"), mark.get("rules_sha256")) for key, mark in marks.items()}
+    if foreign := [key for key in expected if ran.get(key, expected[key]) != expected[key]]:
+        damage.append(f"{some(foreign)}: the run used other inputs or limits than this spec gives; run it again")
+    if not rejudged and (stray := [key for key in own if key not in expected]):
+        damage.append(f"{some(stray)}: the spec has no such case")
+    precision = {}
+    for case in plan.cases:
+        row = own.get(case.id)
+        intact = row is not None and case.id not in foreign and spoiled.keys().isdisjoint(_tensors(row))
+        precision[case.id] = precision_row(plan, case, row, folder if intact else None)
+    needed = [key for key in plan.timed if precision[key].verdict != "undefined"]
+    candidate = _candidate_times(folder, own)
+    baseline, origin, problems = _baseline_times(folder, plan, manifest, rows, needed, candidate)
+    first = next(iter(own.values()), None)
+    warnings = {
+        f"the run was made with another spec ({files.SPEC}) than it is judged by ({files.JUDGED_SPEC})": rejudged,
+        f"{manifest.backend} is its own baseline, so every ratio is 1": manifest.baseline_backend
+        == origin
+        == manifest.backend,
+    }
+    return Evidence(
+        plan=plan,
+        backend=manifest.backend,
+        device=first.device if first else None,
+        platform=first.platform if first else None,
+        truth=next((mark.get("truth") for mark in marks.values()), None),
+        own_truth=any(mark.get("own_truth") for mark in marks.values()),
+        snapshot=files.content(folder, SNAPSHOT_FILE),
+        precision=precision,
+        candidate=candidate,
+        baseline=baseline,
+        baseline_origin=origin,
+        problems=tuple(problems),
+        figure=files.content(folder, figure_name(plan.spec)),
+        damage=(*damage, *spoiled.values()),
+        warnings=tuple(text for text, applies in warnings.items() if applies),
+    )
+
+
+def _by_case(rows: list[Result], backend: str | None) -> dict[str, Result]:
+    return {str(row.case.get("case_id")): row for row in rows if row.backend == backend}
+
+
+def _tensors(row: Result) -> dict[str, str]:
+    if (saved := row.extra.get("saved")) is None:
+        return {}
+    try:
+        return {str(saved[part]["path"]): str(saved[part]["sha256"]) for part in ("outputs", "truths")}
+    except (KeyError, TypeError):
+        raise BadInput(f"{files.RESULTS} is damaged: a row does not say where its tensors are") from None
+
+
+def _spoiled_tensors(folder: Path, rows: list[Result]) -> dict[str, str]:
+    """What is wrong with each file of tensors that is not as its row says."""
+    pinned = {(name, digest) for row in rows for name, digest in _tensors(row).items()}
+    found = files.pins(folder, {name for name, _ in pinned})
+    return {
+        name: fault
+        for name, digest in sorted(pinned)
+        for fault in files.differences({name: digest}, {name: found[name]} if name in found else {})
+    }
+
+
+def _reading(row: Result) -> Reading:
+    return time_of(row) or (f"{row.status}: {row.reason}" if row.reason else f"the row is {', '.join(row.flags)}")
+
+
+def _supplied(folder: Path, name: str) -> Supplied | None:
+    return files.read_record(folder, name, Supplied) if (folder / name).exists() else None
+
+
+def _candidate_times(folder: Path, own: Mapping[str, Result]) -> dict[str, Reading]:
+    if (supplied := _supplied(folder, files.CANDIDATE_TIMES)) is None:
+        return {key: _reading(row) for key, row in own.items()}
+    times, absent = supplied.times(), f"{supplied.origin} has none for it"
+    return {key: times.get(key, absent) if row.status == "ok" else _reading(row) for key, row in own.items()}
+
+
+def _baseline_times(
+    folder: Path,
+    plan: Plan,
+    manifest: files.Manifest,
+    rows: list[Result],
+    needed: list[str],
+    candidate: Mapping[str, Reading],
+) -> tuple[dict[str, Reading], str | None, list[Problem]]:
+    perf, problems = plan.spec.perf, []
+    if perf is None or perf.baseline is None:
+        return {}, None, []
+    keys = {key: plan.twins[key].id if plan.twins else key for key in needed}
+    found: Mapping[str, Reading]
+    if supplied := _supplied(folder, files.BASELINE_TIMES):
+        origin, found = supplied.origin, supplied.times()
+        problems = misfits(supplied, plan, list(keys.values()), gpu=perf.baseline == GPU)
+    elif plan.twins:
+        origin, found = f"{manifest.backend} at {perf.baseline_dtype}", candidate
+    elif (
+        perf.baseline == GPU or (perf.baseline, perf.steps) != _baseline_as_run(folder) or not manifest.baseline_backend
+    ):
+        return dict.fromkeys(needed, "none has been supplied"), None, []
+    else:
+        origin = manifest.baseline_backend
+        found = {key: _reading(row) for key, row in _by_case(rows, origin).items()}
+    times = {key: found.get(theirs, f"{origin} has none for it") for key, theirs in keys.items()}
+    if perf.baseline != GPU:
+        times = {key: _on_same_hardware(time, candidate.get(key, "")) for key, time in times.items()}
+    return times, origin, problems
+
+
+def _baseline_as_run(folder: Path) -> object:
+    perf = read_spec(folder / files.SPEC).perf
+    return perf and (perf.baseline, perf.steps)
+
+
+def _on_same_hardware(baseline: Reading, candidate: Reading) -> Reading:
+    if not isinstance(baseline, str) and not isinstance(candidate, str):
+        for theirs, ours in ((baseline.platform, candidate.platform), (baseline.device, candidate.device)):
+            if theirs and ours and theirs != ours:
+                return f"it was timed on {theirs}, and the candidate on {ours}"
+    return baseline

@@ -1,0 +1,96 @@
+"""From two times a case to ratios, and from those to the status of performance."""
+
+from collections.abc import Iterable
+
+from attrs import evolve
+
+from opbench import SCOPES, Timing
+from opbench.analysis.uncertainty import doubts, ratio_interval
+from opbench_acceptance.judging.records import PerfRow, Time
+from opbench_acceptance.spec.perf import CHAIN, GPU, Perf
+
+_GAP_DECIMALS = 6
+
+Reading = Time | str
+"""A time, or why there is none."""
+
+
+def perf_row(perf: Perf, candidate: Reading, baseline: Reading, *, small: bool) -> PerfRow:
+    times = [each if isinstance(each, Time) else None for each in (candidate, baseline)]
+    row = PerfRow(status="blocked", candidate=times[0], baseline=times[1])
+    if isinstance(candidate, str):
+        return evolve(row, reason=f"no time: {candidate}")
+    if perf.target_ratio is None:
+        return evolve(row, status="measured")
+    if isinstance(baseline, str):
+        return evolve(row, status="waiting", reason=f"no baseline: {baseline}")
+    if problem := _why_incomparable(perf, candidate, baseline):
+        return evolve(row, status="incomparable", reason=problem)
+    row = _with_ratio(row, candidate, baseline, perf.target_ratio)
+    if baseline.us / candidate.us >= perf.target_ratio:
+        return evolve(row, status="met")
+    clause = perf.exception
+    excepted = (
+        small
+        and clause is not None
+        and max(candidate.us, baseline.us) < clause.when_us_below
+        and gap_us(candidate, baseline) <= clause.abs_gap_us_within
+    )
+    return evolve(row, status="exception" if excepted else "failed")
+
+
+def gap_us(candidate: Time, baseline: Time) -> float:
+    """Signed: were a lead counted as a gap, slowing down could earn the exception under a target above 1."""
+    return round(candidate.us - baseline.us, _GAP_DECIMALS)
+
+
+def perf_status(perf: Perf | None, rows: Iterable[PerfRow], *, unfit_baseline: bool) -> str:
+    rows = list(rows)
+    found = {row.status for row in rows}
+    if perf is None:
+        return "not_required"
+    if not rows:
+        return "no_perf_cases"
+    if perf.target_ratio is None:
+        return "measured" if found == {"measured"} else "blocked"
+    if "incomparable" in found:
+        return "blocked_incomparable_timing_scope"
+    if unfit_baseline:
+        return "blocked_gpu_baseline_invalid" if perf.baseline == GPU else "blocked"
+    if "waiting" in found and not any(row.baseline for row in rows):
+        return "blocked_wait_gpu_benchmark" if perf.baseline == GPU else "blocked_wait_real_baseline"
+    if found & {"blocked", "waiting"}:
+        return "blocked"
+    return "fail" if "failed" in found else "exception" if "exception" in found else "ok"
+
+
+def _why_incomparable(perf: Perf, candidate: Time, baseline: Time) -> str | None:
+    if candidate.scope not in SCOPES or candidate.scope != baseline.scope:
+        return f"the scope is {candidate.scope or 'not stated'}, and the baseline's {baseline.scope or 'not stated'}"
+    if perf.baseline == CHAIN and baseline.scope != "kernel_only":
+        return f"a chain counts its kernels alone, and {baseline.scope} includes the gaps between them"
+    if candidate.cache and baseline.cache and candidate.cache != baseline.cache:
+        return f"the cache was {candidate.cache}, and the baseline's {baseline.cache}"
+    return None
+
+
+def _with_ratio(row: PerfRow, candidate: Time, baseline: Time, target: float) -> PerfRow:
+    ratio = baseline.us / candidate.us
+    above, below = (doubts(_timing(each), each.us, foreign=not each.samples_us) for each in (baseline, candidate))
+    if above is None or below is None:
+        return evolve(row, ratio=ratio, noise_could_flip=True)
+    low, high = ratio_interval(ratio, above, below)
+    return evolve(row, ratio=ratio, ratio_low=low, ratio_high=high, noise_could_flip=low < target <= high)
+
+
+def _timing(time: Time) -> Timing:
+    return Timing(
+        scope=None,
+        timer=None,
+        cache=None,
+        median_us=time.us,
+        ci_low_us=time.low_us,
+        ci_high_us=time.high_us,
+        samples_us=time.samples_us,
+        round_medians_us=time.round_medians_us,
+    )

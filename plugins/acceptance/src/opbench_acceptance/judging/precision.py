@@ -1,0 +1,61 @@
+"""Each case's precision, worked out again from the tensors that the run stored."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from opbench import Result
+from opbench_acceptance.cases.case import SpecCase
+from opbench_acceptance.cases.plan import Plan
+from opbench_acceptance.judging.records import CaseOutcome, PrecisionRow
+from opbench_acceptance.protocol import OWN_CHECK_FAILED, TRUTH_FAILED
+from opbench_acceptance.spec.standards import BEHAVIORAL
+
+_WORST_FIRST: tuple[CaseOutcome, ...] = ("fail", "unsupported", "missing", "no_truth", "uncertain", "pass")
+
+
+def precision_row(plan: Plan, case: SpecCase, row: Result | None, folder: Path | None) -> PrecisionRow:
+    """`folder` is `None` where the row's tensors are not as the run left them."""
+    if row is None:
+        return PrecisionRow(verdict="missing", reason="it has no row")
+    if "reference_failed" in row.flags:
+        undefined = case.may_be_undefined and row.status == "error" and TRUTH_FAILED in (row.reason or "")
+        reason = (row.reason or "").removeprefix("in the op's own code: ")
+        return PrecisionRow(verdict="undefined" if undefined else "no_truth", status=row.status, reason=reason)
+    if row.status not in ("ok", "mismatch"):
+        verdict: CaseOutcome = "unsupported" if row.status == "unsupported" else "fail"
+        return PrecisionRow(verdict=verdict, status=row.status, reason=f"{row.status}: {row.reason}")
+    if plan.spec.precision.deciding.standard == BEHAVIORAL:
+        return PrecisionRow(verdict="not_compared", status=row.status)
+    if folder is None or "saved" not in row.extra:
+        return PrecisionRow(verdict="missing", status=row.status, reason="its outputs are not stored as they were")
+    return _scored(plan, case, row, folder)
+
+
+def worst(outcomes: Iterable[CaseOutcome]) -> CaseOutcome:
+    found = set(outcomes)
+    return next((each for each in _WORST_FIRST if each in found), "not_compared")
+
+
+def _scored(plan: Plan, case: SpecCase, row: Result, folder: Path) -> PrecisionRow:
+    # Imported here, so that listing cases and refusing bad input do not wait for torch.
+    from opbench_acceptance.judging.scoring import score_case
+
+    results, truths = (_stored(folder / row.extra["saved"][part]["path"]) for part in ("outputs", "truths"))
+    scores = score_case(plan.spec, case, results, truths)
+    verdict = "fail" if row.status == "mismatch" else worst(each.verdict for each in scores)
+    reasons = [f"{each.name}: {each.reason}" for each in scores if each.verdict == verdict and each.reason]
+    note = (row.check and row.check.note) or ""
+    return PrecisionRow(
+        verdict=verdict,
+        status=row.status,
+        reason=row.reason or next(iter(reasons), None),
+        outputs=tuple(scores),
+        own_check=note.removeprefix(OWN_CHECK_FAILED) if note.startswith(OWN_CHECK_FAILED) else None,
+    )
+
+
+def _stored(path: Path) -> list[Any]:
+    import torch
+
+    return [each for each in torch.load(path, map_location="cpu", weights_only=True).values() if each is not None]

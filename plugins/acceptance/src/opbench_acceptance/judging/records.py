@@ -1,0 +1,211 @@
+"""The parts of `acceptance.json`. docs/acceptance-verdicts.md describes each field."""
+
+from typing import Any, Literal
+
+from attrs import field, frozen
+
+from opbench_acceptance.cases.case import Operand
+
+FORMAT = 1
+
+EXIT_CODES = {
+    "PASSED": 0,
+    "PASSED_PRECISION_PERF_MEASURED_ONLY": 0,
+    "PASSED_WITH_RISK": 4,
+    "PASSED_WITH_GAPS": 4,
+    "FAILED_PRECISION": 1,
+    "FAILED_PERFORMANCE": 1,
+    "NEEDS_REVIEW": 3,
+    "BLOCKED_EVIDENCE_INCOMPLETE": 3,
+    "BLOCKED_INCOMPARABLE_TIMING_SCOPE": 3,
+    "BLOCKED_GPU_BASELINE_INVALID": 3,
+    "BLOCKED_GOLDEN_UNAUTHORIZED": 3,
+    "BLOCKED_GOLDEN_UNAVAILABLE": 3,
+    "BLOCKED_PERF_MEASUREMENT_INCOMPLETE": 3,
+    "BLOCKED_WAIT_GPU_BENCHMARK": 3,
+    "BLOCKED_WAIT_REAL_BASELINE": 3,
+}
+INCOMPLETE = "BLOCKED_EVIDENCE_INCOMPLETE"
+
+Outcome = Literal["pass", "fail", "uncertain"]
+CaseOutcome = Literal["pass", "fail", "uncertain", "not_compared", "undefined", "no_truth", "unsupported", "missing"]
+TimeOutcome = Literal["met", "exception", "failed", "measured", "waiting", "incomparable", "blocked"]
+
+
+@frozen(kw_only=True)
+class Score:
+    """One output under one standard."""
+
+    standard: str
+    limits: dict[str, float]
+    verdict: Outcome
+    metrics: dict[str, float | None]
+    reason: str | None = None
+
+
+@frozen(kw_only=True)
+class OutputScore:
+    name: str
+    verdict: Outcome
+    reason: str | None = None
+    standard: Score | None = None
+    policy: Score | None = None
+
+    @property
+    def risky(self) -> bool:
+        """It passes only because the spec's policy is looser than its standard."""
+        return self.verdict == "pass" and self.standard is not None and self.standard.verdict != "pass"
+
+
+@frozen(kw_only=True)
+class PrecisionRow:
+    verdict: CaseOutcome
+    status: str | None = None
+    """That of the result row."""
+    reason: str | None = None
+    outputs: tuple[OutputScore, ...] = ()
+    own_check: str | None = None
+    """Why opbench's own check fails a result that the spec lets through."""
+
+
+@frozen(kw_only=True)
+class Time:
+    us: float
+    low_us: float | None = None
+    high_us: float | None = None
+    round_medians_us: tuple[float, ...] = ()
+    samples_us: tuple[float, ...] = ()
+    """Kept only where they are too few for `low_us` and `high_us`."""
+    scope: str | None
+    cache: str | None = None
+    device: str | None = None
+    platform: str | None = None
+    flags: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
+    """How a supplied time falls short of the sampling policy."""
+
+
+@frozen(kw_only=True)
+class PerfRow:
+    status: TimeOutcome
+    reason: str | None = None
+    candidate: Time | None = None
+    baseline: Time | None = None
+    ratio: float | None = None
+    ratio_low: float | None = None
+    ratio_high: float | None = None
+    noise_could_flip: bool = False
+
+
+@frozen(kw_only=True)
+class Problem:
+    """Why a supplied baseline does not fit the spec."""
+
+    code: str
+    severity: Literal["error", "warning"] = "error"
+    case_id: str | None
+    field: str
+    message: str
+
+
+@frozen(kw_only=True)
+class CaseRow:
+    case_id: str
+    dtype: str
+    shape: tuple[int, ...]
+    kind: str
+    attrs: dict[str, Any]
+    inputs: tuple[Operand, ...]
+    seed: str
+    """In hexadecimal, since JSON readers round numbers of 64 bits."""
+    size_class: str
+    purposes: tuple[str, ...]
+    precision: PrecisionRow | None = None
+    performance: PerfRow | None = None
+
+
+@frozen(kw_only=True)
+class Point:
+    case_id: str
+    elements: int
+    candidate_us: float
+    baseline_us: float
+    gap_us: float
+    allowed_gap_us: float
+
+
+@frozen(kw_only=True)
+class Figure:
+    name: str
+    sha256: str
+    points: tuple[Point, ...]
+    slopes_us_per_element: dict[str, float] | None
+
+
+@frozen
+class Risk:
+    code: str
+    message: str
+
+
+@frozen(kw_only=True)
+class Gate:
+    passed: bool
+    errors: tuple[str, ...]
+
+
+@frozen(kw_only=True)
+class GoldenRow:
+    origin: str | None
+    tier: int
+    reason: str
+
+
+@frozen(kw_only=True)
+class PerfSummary:
+    baseline: str | None
+    origin: str | None
+    """The backend or the file that the baseline's times came from."""
+    target_ratio: float | None
+    counts: dict[str, int]
+    problems: tuple[Problem, ...]
+
+
+@frozen(kw_only=True)
+class SignOff:
+    decision: Literal["accept", "reject"]
+    by: str
+    time: str
+    note: str | None = None
+    state: str
+    evidence_sha256: str
+
+
+@frozen(kw_only=True)
+class Verdict:
+    """Where the evidence cannot even be read, only the state and the gate say anything."""
+
+    format: int = FORMAT
+    op: str | None = None
+    backend: str | None = None
+    device: str | None = None
+    state: str
+    exit_code: int
+    requires_human_cp: bool = False
+    sign_off: SignOff | None = None
+    gate: Gate
+    precision_verdict: str | None = None
+    perf_status: str | None = None
+    standard: str | None = None
+    policy: str | None = None
+    golden: GoldenRow | None = None
+    perf: PerfSummary | None = None
+    risks: tuple[Risk, ...] = ()
+    gaps: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    figure: Figure | None = None
+    coverage: dict[str, dict[str, int]] = field(factory=dict)
+    cases: tuple[CaseRow, ...] = ()
+    files: dict[str, str] = field(factory=dict)
+    """The SHA-256 of each file that the verdict rests on."""
+    evidence_sha256: str | None = None

@@ -1,0 +1,69 @@
+"""Risks, which lower a pass, and warnings, which leave the verdict alone."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from opbench_acceptance.judging.records import CaseRow, Risk
+from opbench_acceptance.spec.authority import SNAPSHOT_FILE, Tier
+from opbench_acceptance.spec.document import Spec
+from opbench_acceptance.spec.standards import BEHAVIORAL
+
+_MOST_NAMED = 3
+_MOST_MESSAGES = 10
+
+
+def some(case_ids: Sequence[str]) -> str:
+    more = len(case_ids) - _MOST_NAMED
+    return ", ".join(case_ids[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def grouped(messages: Mapping[str, str | None]) -> Iterator[str]:
+    """Each message once, with the cases that it is about."""
+    cases = defaultdict(list)
+    for case_id, message in messages.items():
+        cases[message].append(case_id)
+    for message in list(cases)[:_MOST_MESSAGES]:
+        yield f"{some(cases[message])}: {message}"
+    if rest := [case_id for message in list(cases)[_MOST_MESSAGES:] for case_id in cases[message]]:
+        yield f"likewise {some(rest)}"
+
+
+def risks(platform: str | None, rows: Sequence[CaseRow], tier: Tier) -> Iterator[Risk]:
+    timed = {row.case_id: row.performance for row in rows if row.performance}
+    if excepted := [key for key, row in timed.items() if row.status == "exception"]:
+        yield Risk("small_shape_exception", f"the target is not met, within the exception, by {some(excepted)}")
+    if loose := [row.case_id for row in rows if row.precision and any(each.risky for each in row.precision.outputs)]:
+        yield Risk(
+            "policy_looser_than_standard", f"the spec's own limits pass, and the standard does not, {some(loose)}"
+        )
+    if tier.risky:
+        yield Risk("multistep_golden", "the truth is computed in several steps, which someone must review")
+    cautions = {key: "; ".join(row.baseline.cautions) for key, row in timed.items() if row.baseline}
+    for message in grouped({key: text for key, text in cautions.items() if text}):
+        yield Risk("sub_policy_timing", f"the baseline is thinly sampled for {message}")
+    elsewhere = {row.candidate.platform for row in timed.values() if row.candidate} - {None, platform}
+    if elsewhere and platform:
+        yield Risk("timed_elsewhere", f"precision was checked on {platform}, and the times are from {elsewhere.pop()}")
+
+
+def warnings(spec: Spec, rows: Sequence[CaseRow], snapshot: bytes | None) -> Iterator[str]:
+    precision = {row.case_id: row.precision for row in rows if row.precision}
+    standard = spec.precision.deciding.standard
+    if standard == BEHAVIORAL:
+        yield "the spec asks for no precision verdict, so no output was compared with a truth"
+    for message in grouped({key: row.own_check for key, row in precision.items() if row.own_check}):
+        yield f"{standard} lets through what opbench's own check would fail, in {message}"
+    for message in grouped({key: row.reason for key, row in precision.items() if row.verdict == "undefined"}):
+        yield f"left out as undefined for this op: {message}"
+    timed = {row.case_id: row.performance for row in rows if row.performance}
+    if close := [key for key, row in timed.items() if row.noise_could_flip]:
+        yield f"noise could flip whether the target is met by {some(close)}; rerun with a larger `repeat` or `rounds`"
+    compared = {key: (row.candidate, row.baseline) for key, row in timed.items() if row.ratio is not None}
+    if bare := [
+        key for key, sides in compared.items() if any(each and not (each.low_us or each.samples_us) for each in sides)
+    ]:
+        yield f"a supplied time has no interval, so there may be more noise than is shown, in {some(bare)}"
+    if any(None in (each and each.cache for each in sides) for sides in compared.values()):
+        yield "a supplied time does not say whether its cache was cold; a warm one makes small cases faster"
+    if spec.perf and spec.perf.authorization and snapshot is None:
+        yield f"perf.measure_only_authorization is taken on trust, since there is no {SNAPSHOT_FILE} beside the spec"

@@ -1,0 +1,43 @@
+"""What the command and its workers agree on: the source that carries a spec, and the marks left in rows."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from attrs import frozen
+
+from opbench import Source
+
+LOADER = "acceptance"
+GOLDEN_FILE = "golden.py"
+
+TORCH = "torch"
+TORCH_API = "torch-api"
+CHAIN_BACKEND = "op-chain"
+ACLNN = "aclnn"
+ACLNN_BUILTIN = "aclnn-builtin"
+
+MARK = "acceptance"
+"""The key in a row's `extra` under which the worker says what it ran."""
+TRUTH_FAILED = "the truth cannot be computed"
+OWN_CHECK_FAILED = "opbench's own check fails: "
+
+
+@frozen(kw_only=True)
+class Submission:
+    """The files of one acceptance, and the backend that it is about."""
+
+    spec: Path
+    golden: Path | None
+    plugins: Sequence[Path]
+    backend: str
+
+    def source(self) -> Source:
+        files = [self.spec, *([self.golden] if self.golden else []), *self.plugins]
+        arguments = {"backend": self.backend, "golden": self.golden is not None}
+        return Source(LOADER, arguments, tuple(str(each.absolute()) for each in files))
+
+    @classmethod
+    def of(cls, source: Source) -> "Submission":
+        spec, *others = map(Path, source.files)
+        golden = others.pop(0) if source.args["golden"] else None
+        return cls(spec=spec, golden=golden, plugins=others, backend=source.args["backend"])

@@ -1,0 +1,1 @@
+"""What a spec says, read and held against its rules."""

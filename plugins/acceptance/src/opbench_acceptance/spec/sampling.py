@@ -1,0 +1,125 @@
+"""What a spec says about its cases."""
+
+import re
+
+from attrs import frozen
+
+from opbench_acceptance.fields import Field
+from opbench_acceptance.spec.dtypes import read_dtypes
+from opbench_acceptance.spec.signature import LEADING_DIMS, MOST_DIMS, Attrs, Signature, one_of
+
+MOST_CASES = 5000
+
+_CLASSES = ("floating_compute", "structural", "integer_compute")
+_LARGEST_BUDGET = 2**31
+
+Shape = tuple[int, ...]
+
+
+@frozen(kw_only=True)
+class Listed:
+    """A shape that the spec asks for. With no `attrs`, it runs with every combination."""
+
+    kind: str
+    shape: Shape
+    dtypes: tuple[str, ...]
+    attrs: Attrs | None = None
+    attr_index: int | None = None
+
+
+@frozen(kw_only=True)
+class Sampling:
+    generated: bool
+    """False where the listed cases are all."""
+    listed: tuple[Listed, ...]
+    target: int
+    budget: int
+    special_values: bool
+    value_profiles: tuple[str, ...]
+    empty: bool
+    empty_axis: int | None
+    broadcast: bool
+    axis_lengths: tuple[tuple[str, int], ...]
+
+
+def read_sampling(root: Field, signature: Signature) -> Sampling:
+    block = root["precision"]
+    listed = [_listed(each, signature) for each in block["cases"].items()]
+    supplied = block["case_source"].choice(("generated", "taskdoc"), "generated") == "taskdoc"
+    if supplied and not listed:
+        block["cases"].expected('a list such as [{"shape": [8, 128]}], since case_source is taskdoc')
+    if parity := block["case_profile"].choice(("legacy", "torch_parity"), "legacy") == "torch_parity":
+        listed += _parity(block, signature)
+    axis = root["empty_axis"]
+    return Sampling(
+        generated=not (supplied or parity),
+        listed=tuple(listed),
+        target=block["case_target"].integer(50, least=1, most=MOST_CASES),
+        budget=block["golden_cost_budget"].integer(2**26, least=1, most=_LARGEST_BUDGET),
+        special_values=root["operator_class"].choice(_CLASSES, _CLASSES[0]) == _CLASSES[0],
+        value_profiles=tuple(each.choice(("nan", "tie")) for each in block["value_profiles"].items()),
+        empty=root["allow_empty_tensor"].switch(True),
+        empty_axis=axis.integer(least=-MOST_DIMS, most=MOST_DIMS - 1) if axis else None,
+        broadcast=root["allow_broadcast"].switch(True),
+        axis_lengths=tuple(
+            (one_of(each["attr"], signature.defaults, "an attribute"), length.integer(least=1))
+            for each in root["attr_axis_lengths"].items()
+            for length in each["lengths"].items()
+        ),
+    )
+
+
+def dim_names(signature: Signature) -> list[str]:
+    """The named dimensions, in the order in which a case's shape gives their sizes."""
+    dims = (dim for each in signature.inputs for dim in each.dims or ())
+    return list(dict.fromkeys(dim for dim in dims if isinstance(dim, str) and dim != LEADING_DIMS))
+
+
+def ranks(signature: Signature) -> list[int]:
+    """The ranks that a case's shape may have."""
+    every = set(range(1, MOST_DIMS + 1))
+    if signature.inputs[0].dims is None:
+        given = [set(each.ranks) for each in signature.inputs if each.ranks]
+        return sorted(every.intersection(*given) or {rank for rank in given[0] if rank >= max(map(min, given))})
+    count = len(dim_names(signature))
+    open_ended = next((each for each in signature.inputs if LEADING_DIMS in (each.dims or ())), None)
+    if open_ended is None:
+        return [count]
+    named = len(open_ended.dims or ()) - 1
+    return [count + rank - named for rank in sorted(open_ended.ranks or every) if rank >= named] or [count]
+
+
+def _listed(given: Field, signature: Signature) -> Listed:
+    shape, dtypes = given["shape"].shape(), read_dtypes(given["dtype"])
+    if len(shape) not in ranks(signature):
+        given["shape"].expected(f"a list of {' or '.join(map(str, ranks(signature)))} sizes")
+    if not set(dtypes) <= set(signature.dtypes):
+        given["dtype"].expected(f"among the inputs' dtypes ({', '.join(signature.dtypes)})")
+    attrs = signature.read_attrs(given["attrs"]) if given["attrs"] else None
+    return Listed(kind="listed", shape=shape, dtypes=dtypes or signature.dtypes, attrs=attrs)
+
+
+def _parity(block: Field, signature: Signature) -> list[Listed]:
+    matrix = block["torch_parity_matrix"]
+    axes = [matrix[key].items() or matrix[key].expected("a list") for key in ("ranks", "shape_profiles")]
+    profiles = [signature.read_attrs(each["attrs"]) for each in matrix["attribute_profiles"].items()]
+    profiles = profiles or [signature.defaults]
+    count = len(signature.dtypes) * len(axes[0]) * len(axes[1]) * len(profiles)
+    if block["case_target"].integer(count) != count:
+        block["case_target"].expected(f"{count}, the product of the dtypes and {matrix.path}")
+    if count > MOST_CASES:
+        matrix.refuse(f"gives {count:,} cases, and the limit is {MOST_CASES:,}")
+    if odd := [rank for rank in axes[0] if rank.integer() not in ranks(signature)]:
+        odd[0].expected("a rank that the inputs allow")
+    return [
+        Listed(
+            kind=re.sub(r"[^a-z0-9]", "", shape["name"].text().lower()) or "parity",
+            shape=(shape["leading_dim"].integer(least=1), *[1] * (rank.integer() - 1)),
+            dtypes=signature.dtypes,
+            attrs=attrs,
+            attr_index=index,
+        )
+        for rank in axes[0]
+        for shape in axes[1]
+        for index, attrs in enumerate(profiles)
+    ]

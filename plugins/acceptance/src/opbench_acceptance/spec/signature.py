@@ -1,0 +1,219 @@
+"""The operator's inputs, attributes and outputs."""
+
+import itertools
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import frozen
+
+from opbench_acceptance.fields import Field, as_number
+from opbench_acceptance.spec.dtypes import is_inexact, read_dtype, read_dtypes, spec_name
+
+MOST_DIMS = 8
+LEADING_DIMS = "..."
+
+_MOST_PARAMS = 64
+_MOST_COMBINATIONS = 256
+_FROM_INPUT = "<from_input>"
+_DIRECTIONS = {"in": "in", "input": "in", "attr": "attr", "out": "out", "output": "out"}
+
+Attrs = dict[str, Any]
+
+
+@frozen(kw_only=True)
+class Input:
+    name: str
+    dtypes: tuple[str, ...]
+    ranks: tuple[int, ...] = ()
+    dims: tuple[str | int, ...] | None = None
+    """Its shape as names and fixed sizes, perhaps after `...`."""
+    noncontiguous: bool = False
+    bounds: tuple[float, float] | None = None
+
+
+@frozen(kw_only=True)
+class Output:
+    name: str
+    dtypes: tuple[str, ...]
+    """Empty where it has the case's dtype."""
+    index_of: str | None = None
+    gather_from: str | None = None
+
+
+@frozen(kw_only=True)
+class Variant:
+    """The part of the signature that a call uses while an attribute is, or is not, null."""
+
+    attr: str | None = None
+    is_null: bool = False
+    symbol: str | None = None
+    attrs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@frozen(kw_only=True)
+class Signature:
+    order: tuple[str, ...]
+    """Every parameter's name, as the spec orders them."""
+    inputs: tuple[Input, ...]
+    defaults: Attrs
+    attr_dtypes: dict[str, str]
+    combinations: tuple[Attrs, ...]
+    outputs: tuple[Output, ...]
+    variants: tuple[Variant, ...] = ()
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """The dtypes of the cases: those of the first input that has the most."""
+        return max((each.dtypes for each in self.inputs), key=len)
+
+    def dtype_of(self, param: Input | Output, dtype: str) -> str:
+        """A parameter's dtype in a case of `dtype`. Lists of equal length pair up."""
+        if not param.dtypes or dtype in param.dtypes:
+            return dtype
+        if dtype in self.dtypes and len(param.dtypes) == len(self.dtypes):
+            return param.dtypes[self.dtypes.index(dtype)]
+        return dtype if param.dtypes == self.dtypes else param.dtypes[0]
+
+    def variant(self, attrs: Mapping[str, Any]) -> Variant:
+        whole = Variant(attrs=tuple(self.defaults), outputs=tuple(each.name for each in self.outputs))
+        fitting = (each for each in self.variants if not each.attr or (attrs[each.attr] is None) == each.is_null)
+        return next(fitting, whole)
+
+    def outputs_for(self, attrs: Mapping[str, Any]) -> list[Output]:
+        return [each for each in self.outputs if each.name in self.variant(attrs).outputs]
+
+    def read_attrs(self, field: Field) -> Attrs:
+        """The defaults, with those that `field` gives in their place."""
+        return self.defaults | _given_attrs(field, self.attr_dtypes)
+
+
+def read_signature(root: Field) -> Signature:
+    params = root["params"]
+    if not isinstance(params.value, list) or not 0 < len(params.value) <= _MOST_PARAMS:
+        params.expected(f"a list of 1 to {_MOST_PARAMS} parameters")
+    order: list[str] = []
+    by_direction: dict[str, dict[str, Field]] = {"in": {}, "attr": {}, "out": {}}
+    for param in params.items():
+        if not (name := param["name"].text()).isidentifier() or name in order:
+            param["name"].expected("an identifier that no other parameter has")
+        order.append(name)
+        by_direction[_DIRECTIONS[param["io"].choice(_DIRECTIONS)]][name] = param
+    if missing := [direction for direction in ("in", "out") if not by_direction[direction]]:
+        params.refuse(f'has no parameter with "io": "{missing[0]}"')
+    inputs = tuple(_input(name, param) for name, param in by_direction["in"].items())
+    _refuse_mixed_shapes(inputs, list(by_direction["in"].values()))
+    attr_dtypes = {name: _attr_dtype(param) for name, param in by_direction["attr"].items()}
+    defaults = {name: _attr_value(param["default"], attr_dtypes[name]) for name, param in by_direction["attr"].items()}
+    return Signature(
+        order=tuple(order),
+        inputs=inputs,
+        defaults=defaults,
+        attr_dtypes=attr_dtypes,
+        combinations=_combinations(root["attr_matrix"], defaults, attr_dtypes),
+        outputs=tuple(_output(name, param, by_direction) for name, param in by_direction["out"].items()),
+        variants=tuple(_variant(each, by_direction) for each in root["call_variants"].items()),
+    )
+
+
+def one_of(field: Field, names: Mapping[str, Any], what: str) -> str:
+    if (name := field.text()) not in names:
+        field.expected(f"the name of {what} ({', '.join(names) or 'the spec has none'})")
+    return name
+
+
+def _input(name: str, param: Field) -> Input:
+    if not (dtypes := read_dtypes(param["dtype"])):
+        param["dtype"].expected("a list of dtypes")
+    bounds = [each.number() for each in param["range"].items()]
+    if param["range"] and (len(bounds) != 2 or bounds[0] > bounds[1]):
+        param["range"].expected("[lowest, highest]")
+    return Input(
+        name=name,
+        dtypes=dtypes,
+        ranks=tuple(sorted({each.integer(least=1, most=MOST_DIMS) for each in param["rank"].items()})),
+        dims=_dims(param["dims"]) if param["dims"] else None,
+        noncontiguous=param["noncontiguous"].switch(False),
+        bounds=(bounds[0], bounds[1]) if bounds else None,
+    )
+
+
+def _dims(field: Field) -> tuple[str | int, ...]:
+    dims = tuple(each.text() if isinstance(each.value, str) else each.integer() for each in field.items())
+    named = [dim for dim in (dims[1:] if dims[:1] == (LEADING_DIMS,) else dims) if isinstance(dim, str)]
+    if len(dims) > MOST_DIMS or not all(name.isidentifier() for name in named):
+        field.expected(f'up to {MOST_DIMS} names or sizes, of which the first may be "{LEADING_DIMS}"')
+    return dims
+
+
+def _refuse_mixed_shapes(inputs: tuple[Input, ...], params: list[Field]) -> None:
+    first = next((each.ranks for each in inputs if each.ranks), ())
+    for each, param in zip(inputs, params, strict=True):
+        if each.dims is None and any(other.dims is not None for other in inputs):
+            param["dims"].refuse("is missing; where one input has dims, all must")
+        if each.dims is None and each.ranks and min(each.ranks) > max(first):
+            param["rank"].refuse("shares no rank with the first input, and is not lower; give the inputs dims")
+
+
+def _output(name: str, param: Field, by_direction: dict[str, dict[str, Field]]) -> Output:
+    listed = param["dtype"].items()
+    dtypes = () if any(each.value == _FROM_INPUT for each in listed) else tuple(map(read_dtype, listed))
+    if param["out_role"].choice(("value", "index"), "value") == "value":
+        return Output(name=name, dtypes=dtypes)
+    return Output(
+        name=name,
+        dtypes=dtypes or ("int64",),
+        index_of=one_of(param["index_of"], by_direction["out"], "an output"),
+        gather_from=one_of(param["gather_from"], by_direction["in"], "an input"),
+    )
+
+
+def _attr_dtype(param: Field) -> str:
+    """Any word will do, since specs also write `string` and `ListInt`."""
+    words = [each.text() for each in param["dtype"].items()]
+    return (spec_name(words[0]) or words[0]) if words else ""
+
+
+def _attr_value(field: Field, dtype: str) -> Any:
+    for each in field.items():
+        if isinstance(each.value, list | dict) or (isinstance(each.value, float) and as_number(each.value) is None):
+            each.expected("a bool, a finite number, text, a list of those, or null")
+    return field.number() if type(field.value) is int and is_inexact(dtype) else field.value
+
+
+def _given_attrs(row: Field, dtypes: dict[str, str]) -> Attrs:
+    given = [name for name in row.mapping() if name in dtypes or not name.startswith("_")]
+    if unknown := [name for name in given if name not in dtypes]:
+        row[unknown[0]].refuse(f"is not an attribute (the spec has {', '.join(dtypes) or 'none'})")
+    return {name: _attr_value(row[name], dtypes[name]) for name in given}
+
+
+def _combinations(matrix: Field, defaults: Attrs, dtypes: dict[str, str]) -> tuple[Attrs, ...]:
+    rows = [_given_attrs(row, dtypes) for row in matrix.items()]
+    axes = []
+    for name, default in defaults.items():
+        if rows:
+            axes.append(list({json.dumps(value := row.get(name, default)): value for row in rows}.values()))
+        elif isinstance(default, bool) or dtypes[name] == "bool":
+            axes.append([False, True])
+        else:
+            axes.append([default])
+    if (count := math.prod(map(len, axes))) > _MOST_COMBINATIONS:
+        matrix.refuse(f"gives {count:,} combinations of attributes, and the limit is {_MOST_COMBINATIONS}")
+    return tuple(dict(zip(defaults, values, strict=True)) for values in itertools.product(*axes))
+
+
+def _variant(field: Field, by_direction: dict[str, dict[str, Field]]) -> Variant:
+    def active(key: str, direction: str, what: str) -> tuple[str, ...]:
+        names = by_direction[direction]
+        return tuple(one_of(each, names, what) for each in field[key].items()) if field[key] else tuple(names)
+
+    return Variant(
+        attr=one_of(field["when"]["attr"], by_direction["attr"], "an attribute") if field["when"]["attr"] else None,
+        is_null=field["when"]["is_null"].switch() if field["when"]["attr"] else False,
+        symbol=field["symbol"].text("") or None,
+        attrs=active("active_attrs", "attr", "an attribute"),
+        outputs=active("active_outputs", "out", "an output"),
+    )

@@ -1,0 +1,112 @@
+"""Supplied times in the one form that is stored, and whether they fit a spec's cases."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from attrs import frozen
+
+from opbench import Result
+from opbench_acceptance.cases.case import Operand, SpecCase
+from opbench_acceptance.cases.plan import Plan
+from opbench_acceptance.judging.records import Problem, Time
+
+_NOT_A_GPU = re.compile(r"ascend|atlas|昇腾|xeon|epyc|(?<![a-z])[nct]pu(?![a-z])", re.IGNORECASE)
+_GPU = re.compile(
+    r"nvidia|geforce|tesla|quadro|rtx|radeon|instinct|\bgpu\b|\b(g?[abhv]\d{2,3}|l4|l[24]0s?|t4|mi\d{2,3}[ax]?)\b",
+    re.IGNORECASE,
+)
+_WITH_TRANSFERS = "host_e2e_with_h2d_d2h"
+
+
+@frozen(kw_only=True)
+class Entry:
+    """One case's time, with what its source says the case was. `None` is what it does not say."""
+
+    case_id: str
+    time: Time
+    device_type: str | None = None
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    inputs: tuple[Operand, ...] | None = None
+    attrs: dict[str, Any] | None = None
+    inputs_sha256: str | None = None
+    transfers_included: bool | None = None
+
+
+@frozen(kw_only=True)
+class Supplied:
+    origin: str
+    entries: tuple[Entry, ...]
+    exact_ids: bool = False
+    """True where an id that the spec lacks shows that the file was made for another spec."""
+
+    def times(self) -> dict[str, Time]:
+        return {entry.case_id: entry.time for entry in self.entries}
+
+
+def time_of(row: Result) -> Time | None:
+    if row.status != "ok" or row.timing is None or not row.time_us or row.time_us < 0:
+        return None
+    return Time(
+        us=row.time_us,
+        low_us=row.timing.ci_low_us,
+        high_us=row.timing.ci_high_us,
+        round_medians_us=row.timing.round_medians_us,
+        samples_us=() if row.timing.ci_low_us else row.timing.samples_us,
+        scope=row.timing.scope,
+        cache=row.timing.cache,
+        device=row.device,
+        platform=row.platform,
+        flags=row.flags,
+    )
+
+
+def misfits(supplied: Supplied, plan: Plan, needed: Collection[str], *, gpu: bool) -> list[Problem]:
+    """What keeps the times from standing for the cases with the `needed` ids."""
+    problems = []
+    for entry in supplied.entries:
+        if entry.case_id in needed:
+            faults = [*_differences(entry, plan.by_id[entry.case_id], plan), *(_not_gpu(entry) if gpu else ())]
+            problems += [
+                Problem(code=code, case_id=entry.case_id, field=key, message=text) for code, key, text in faults
+            ]
+        elif supplied.exact_ids and entry.case_id not in plan.by_id:
+            message = "the spec has no such case"
+            problems.append(Problem(code="unknown_case", case_id=entry.case_id, field="case_id", message=message))
+    given = supplied.times()
+    absent = [each for each in needed if each not in given] if gpu else []
+    return problems + [
+        Problem(code="missing_case", case_id=each, field="case_id", message="no time") for each in absent
+    ]
+
+
+def _differences(entry: Entry, case: SpecCase, plan: Plan) -> Iterator[tuple[str, str, str]]:
+    if entry.dtype is not None and entry.dtype != case.dtype:
+        yield "case_mismatch", "dtype", f"the dtype is {entry.dtype}, not {case.dtype}"
+    if entry.shape is not None and entry.shape not in (case.shape, case.inputs[0].shape):
+        yield "case_mismatch", "shape", f"the shape is {list(entry.shape)}, not {list(case.shape)}"
+    if entry.inputs is not None and (given := _layout(entry.inputs)) != (wanted := _layout(case.inputs)):
+        yield "case_mismatch", "inputs", f"the inputs are {given}, not {wanted}"
+    if entry.attrs is not None and plan.spec.signature.defaults | entry.attrs != case.attrs:
+        yield "case_mismatch", "attrs", f"the attributes are {entry.attrs}, not {case.attrs}"
+    if entry.inputs_sha256 not in (None, plan.inputs_digest(case)):
+        yield "case_mismatch", "inputs", "it was run on other inputs or attributes"
+    if entry.transfers_included not in (None, entry.time.scope == _WITH_TRANSFERS):
+        yield "transfer_mismatch", "data_transfer_included", f"transfers are included exactly in {_WITH_TRANSFERS}"
+
+
+def _layout(inputs: tuple[Operand, ...]) -> str:
+    return ", ".join(f"{each.dtype}{list(each.shape)}" for each in inputs)
+
+
+def _not_gpu(entry: Entry) -> Iterator[tuple[str, str, str]]:
+    device = entry.time.device or ""
+    if _NOT_A_GPU.search(device) or entry.time.platform in ("cpu", "ascend") or entry.device_type not in (None, "gpu"):
+        yield "not_a_gpu", "device", f"{device or entry.time.platform} is not a GPU"
+    elif not (entry.device_type or entry.time.platform or _GPU.search(device)):
+        yield (
+            "not_a_gpu",
+            "device",
+            f'{device or "its device"} is not known as a GPU; add "device_type": "gpu" if it is',
+        )

@@ -1,0 +1,138 @@
+"""A spec as an op: its cases' inputs, their truths, and the check that the spec prescribes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from attrs import evolve
+
+from opbench import (
+    Case,
+    Check,
+    Expected,
+    Implementation,
+    Op,
+    OpbenchError,
+    Source,
+    Trial,
+    Work,
+    describe,
+    plugin_sources,
+)
+from opbench_acceptance.cases.case import SpecCase
+from opbench_acceptance.cases.plan import Plan
+from opbench_acceptance.cases.values import held_as, make_inputs
+from opbench_acceptance.judging.scoring import score_case
+from opbench_acceptance.protocol import GOLDEN_FILE, MARK, OWN_CHECK_FAILED, TORCH, TRUTH_FAILED, Submission
+from opbench_acceptance.spec.dtypes import DTYPES
+from opbench_acceptance.spec.standards import BEHAVIORAL
+from opbench_acceptance.worker.backends import Backends
+from opbench_acceptance.worker.truth import find_truth
+
+_GOLDEN_ROUNDING = 2
+"""A truth that is not float64 has rounding errors of its own, of about this many steps."""
+
+
+def load(source: Source) -> Iterator[Op | Implementation]:
+    submission = Submission.of(source)
+    plan = Plan.read(submission.spec)
+    backends = Backends(plan.spec, plugin_sources(submission.plugins))
+    yield _SpecOp(plan, submission, backends).op()
+    yield from backends
+
+
+class _SpecOp:
+    def __init__(self, plan: Plan, submission: Submission, backends: Backends) -> None:
+        self._plan, self._spec, self._submission, self._backends = plan, plan.spec, submission, backends
+        self._compared = plan.spec.precision.deciding.standard != BEHAVIORAL
+        self._truth = find_truth(plan.spec, submission.golden, backends.op) if self._compared else None
+        self._truths: list[Expected] = []
+        """Those of the case whose inputs were made last. A worker has one case at a time."""
+
+    def op(self) -> Op:
+        cases = self._plan.by_id
+        return Op(
+            name=self._spec.name,
+            description=f"{self._spec.op}, as its spec describes it.",
+            params={"case_id": next(iter(cases))},
+            dtypes=tuple(dict.fromkeys(DTYPES[case.dtype].stored for case in cases.values())),
+            resolve=lambda params: cases[params["case_id"]].params,
+            inputs=self._inputs,
+            reference=self._rounded_truths if self._compared else None,
+            truth=(lambda *_: _as_result(self._truths)) if self._compared else None,
+            check=self._check if self._compared else None,
+            work=self._work,
+            input_sets=("plain",),
+            install_hints=self._backends.op.install_hints if self._backends.op else {},
+        )
+
+    def _inputs(self, given: Case) -> dict[str, Any]:
+        case = self._plan.by_id[given["case_id"]]
+        tensors = make_inputs(case, self._spec.signature, given.device)
+        if self._compared:
+            # Before any backend runs, so that none is blamed for a case that the truth refuses too.
+            self._truths = self._described(case, self._compute(case, tensors))
+        own_truth = self._submission.backend == TORCH and self._truth and not self._submission.golden
+        mark = {
+            "inputs_sha256": self._plan.inputs_digest(case),
+            "rules_sha256": self._plan.rules_digest(case),
+            "truth": self._truth and self._truth.origin,
+            "own_truth": bool(own_truth and self._backends.torch_is_reference),
+        }
+        given.record(MARK, mark)
+        return {**tensors, **case.attrs}
+
+    def _compute(self, case: SpecCase, tensors: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+        if self._truth is None:
+            raise OpbenchError(
+                f"{TRUTH_FAILED}: there is no {GOLDEN_FILE} beside the spec, "
+                f"and no op or torch function {self._spec.name} takes its parameters"
+            )
+        try:
+            truths = self._truth.of(case, tensors)
+        except Exception as error:
+            raise OpbenchError(f"{TRUTH_FAILED} by {self._truth.origin}: {describe(error)}") from error
+        wanted = len(self._spec.signature.outputs_for(case.attrs))
+        # A null attribute may stand for a call with fewer outputs, as a median without `dim` has no indices.
+        if not (1 if None in case.attrs.values() else wanted) <= len(truths) <= wanted:
+            raise OpbenchError(f"{TRUTH_FAILED}: {self._truth.origin} gave {len(truths)} outputs, not {wanted}")
+        return truths
+
+    def _described(self, case: SpecCase, truths: list[torch.Tensor]) -> list[Expected]:
+        signature, expected = self._spec.signature, []
+        for output, truth in zip(signature.outputs_for(case.attrs), truths, strict=False):
+            dtype = held_as(signature.dtype_of(output, case.dtype))
+            eps = _GOLDEN_ROUNDING * torch.finfo(truth.dtype).eps if truth.is_floating_point() else None
+            values = truth if dtype.is_floating_point or dtype.is_complex else truth.to(dtype)
+            expected.append(Expected(values, dtype=dtype, eps=eps))
+        return expected
+
+    def _rounded_truths(self, /, **_: Any) -> Any:
+        """What a kernel file's output buffers are shaped like."""
+        return _as_result([each.values.to(each.dtype) for each in self._truths])
+
+    def _check(self, trial: Trial) -> Check:
+        case = self._plan.by_id[trial.case["case_id"]]
+        results = [each for each in trial.produced.values() if each is not None]
+        scores = score_case(self._spec, case, results, [each.values for each in self._truths])
+        failed = next((each for each in scores if each.verdict == "fail"), None)
+        own = self._own_check(trial, case)
+        # The spec's limits are for the delivery. A baseline is timed if it is right by either measure.
+        if failed and not (own.passed and trial.backend != self._submission.backend):
+            return evolve(own, passed=False, output=failed.name, reason=f"{failed.name}: {failed.reason}")
+        return own if own.passed else Check(passed=True, note=f"{OWN_CHECK_FAILED}{own.reason}")
+
+    def _own_check(self, trial: Trial, case: SpecCase) -> Check:
+        check = trial.default_check()
+        outputs = dict(zip(trial.expected(), self._spec.signature.outputs_for(case.attrs), strict=False))
+        # Among ties, other indices than the truth's are as right.
+        tied = check.bad_count and check.output in outputs and outputs[check.output].gather_from
+        return Check(passed=True) if tied else check
+
+    def _work(self, given: Case, _: dict[str, Any]) -> Work:
+        written = sum(each.values.numel() * (each.dtype or each.values.dtype).itemsize for each in self._truths)
+        return Work(read_bytes=self._plan.by_id[given["case_id"]].input_bytes, write_bytes=written or None)
+
+
+def _as_result(outputs: list[Any]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)

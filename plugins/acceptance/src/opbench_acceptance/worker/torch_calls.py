@@ -1,0 +1,103 @@
+"""torch functions by name, called with a spec's parameters: alone, or as the steps of a chain."""
+
+import functools
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from opbench import Unsupported
+from opbench_acceptance.spec.document import snake_case
+from opbench_acceptance.spec.perf import Step
+from opbench_acceptance.spec.signature import Signature
+from opbench_acceptance.worker.binding import Function
+
+_MODULES = {"torch": torch, "torch.nn.functional": torch.nn.functional, "torch.special": torch.special}
+_MODULES |= {"torch.linalg": torch.linalg}
+_OTHER_NAMES = {"equal": "eq"}
+"""`torch.equal` gives one bool for all elements, and the operator of that name one for each."""
+_PREVIOUS = "_"
+
+Form = tuple[Sequence[Any], Mapping[str, Any]]
+"""Arguments and keywords. Text that names a parameter or an earlier result stands for it."""
+
+
+def find_function(name: str) -> tuple[str, Function] | None:
+    """A function's full name and the function, from that name or from an op's."""
+    if name.startswith(("torch.", "torch_npu.")):
+        try:
+            return name, pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError):
+            return None
+    snake = snake_case(name.removeprefix("aclnn"))
+    for spelling in (_OTHER_NAMES.get(snake, snake), snake.replace("_", "")):
+        for home, module in _MODULES.items():
+            if callable(found := getattr(module, spelling, None)) and not isinstance(found, type):
+                return f"{home}.{spelling}", found
+    return None
+
+
+def chain(steps: Sequence[Step], signature: Signature, attrs: Mapping[str, Any]) -> Function:
+    """One callable, taking the spec's parameters as keywords, that makes the calls in turn."""
+    active = [name for name in signature.variant(attrs).attrs if attrs[name] is not None]
+    calls = []
+    for position, step in enumerate(steps):
+        if (found := find_function(step.api)) is None:
+            raise Unsupported(f"torch has no function {step.api} here")
+        if step.args is not None or step.kwargs:
+            kept = {key: value for key, value in step.kwargs.items() if value not in list(attrs) or value in active}
+            forms: list[Form] = [(step.args if step.args is not None else [_PREVIOUS], kept)]
+        else:
+            forms = _likely_forms(signature, attrs, active, first=position == 0, alone=len(steps) == 1)
+        calls.append((step.out or _PREVIOUS, _FirstThatFits(found[1], forms)))
+
+    def run(**values: Any) -> Any:
+        values[_PREVIOUS] = values[signature.inputs[0].name]
+        for name, call in calls:
+            values[name] = values[_PREVIOUS] = call(values)
+        return values[_PREVIOUS]
+
+    return run
+
+
+def _likely_forms(
+    signature: Signature, attrs: Mapping[str, Any], active: list[str], *, first: bool, alone: bool
+) -> list[Form]:
+    inputs = [each.name for each in signature.inputs]
+    if alone:
+        changed = [name for name in active if attrs[name] != signature.defaults[name]]
+        by_name = [(inputs, {name: name for name in names}) for names in (active, changed)]
+        # Dropping defaults suits only calls in which a null attribute has made the others idle.
+        return [by_name[0], by_name[1] if None in attrs.values() else ([*inputs, *active], {})]
+    if first:
+        return [(inputs[:count], {}) for count in range(len(inputs), 0, -1)] + [([inputs[0]] * 2, {})]
+    return [([_PREVIOUS], {}), ([_PREVIOUS, inputs[-1]], {})]
+
+
+class _FirstThatFits:
+    """torch's built-in functions do not tell their parameters, so the first call tries each form."""
+
+    def __init__(self, function: Function, forms: Sequence[Form]) -> None:
+        self._calls: list[Callable[[Mapping[str, Any]], Any]] = [
+            functools.partial(_call, function, *form) for form in forms
+        ]
+
+    def __call__(self, values: Mapping[str, Any]) -> Any:
+        refusals = []
+        for call in self._calls:
+            try:
+                result = call(values)
+            except TypeError as refusal:
+                refusals.append(refusal)
+            else:
+                self._calls = [call]
+                return result
+        raise refusals[0]
+
+
+def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
+    return function(
+        *[values.get(each, each) if isinstance(each, str) else each for each in args],
+        **{key: values.get(each, each) if isinstance(each, str) else each for key, each in kwargs.items()},
+    )

@@ -1,0 +1,101 @@
+"""Where a spec's true results come from: a golden file, the installed op, or torch."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from attrs import frozen
+
+from opbench import Op, OpbenchError, Unsupported, import_file
+from opbench_acceptance.cases.case import SpecCase
+from opbench_acceptance.protocol import GOLDEN_FILE
+from opbench_acceptance.spec.document import Spec
+from opbench_acceptance.spec.dtypes import is_inexact
+from opbench_acceptance.spec.perf import Step
+from opbench_acceptance.spec.standards import EXACT
+from opbench_acceptance.worker.binding import Function, adapted
+from opbench_acceptance.worker.torch_calls import chain, find_function
+
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+@frozen
+class Truth:
+    origin: str
+    compute: Callable[[SpecCase, Tensors], Any]
+    """Takes the inputs on the host, and may change them."""
+
+    def of(self, case: SpecCase, inputs: Tensors) -> list[torch.Tensor]:
+        result = self.compute(case, {name: each.to("cpu", copy=True) for name, each in inputs.items()})
+        return [_as_tensor(each) for each in (result if isinstance(result, list | tuple) else [result])]
+
+
+def installed_reference(spec: Spec, op: Op | None) -> Function | None:
+    """The op's reference, if it takes the spec's parameters and returns its results."""
+    if op and op.reference and not op.mutates and not op.outputs:
+        with contextlib.suppress(Unsupported):
+            return adapted(op.reference, spec.signature, op)
+    return None
+
+
+def find_truth(spec: Spec, golden: Path | None, op: Op | None) -> Truth | None:
+    if golden:
+        return Truth(GOLDEN_FILE, lambda case, inputs: _from_file(golden, case, inputs))
+    if reference := installed_reference(spec, op):
+        return Truth(f"the reference of the op {spec.name}", lambda *given: _evaluate(spec, reference, *given))
+    if found := find_function(spec.op):
+        steps = [Step(api=found[0])]
+        return Truth(
+            found[0], lambda case, inputs: _evaluate(spec, chain(steps, spec.signature, case.attrs), case, inputs)
+        )
+    return None
+
+
+def _from_file(path: Path, case: SpecCase, inputs: Tensors) -> Any:
+    module = import_file(path)
+    if not hasattr(module, "golden_fn"):
+        raise OpbenchError(f"{GOLDEN_FILE} has no golden_fn(inputs, attrs)")
+    narrow = [each.is_floating_point() and each.dtype not in _NUMPY_FLOATS for each in inputs.values()]
+    arrays = [(each.float() if widen else each).numpy() for each, widen in zip(inputs.values(), narrow, strict=True)]
+    with np.errstate(all="ignore"):
+        result = module.golden_fn(arrays, dict(case.attrs))
+    if hasattr(module, "out_shape"):
+        declared = module.out_shape([each.shape for each in case.inputs], dict(case.attrs))
+        found = np.shape(result[0] if isinstance(result, list | tuple) else result)
+        if found not in (tuple(declared), *(tuple(each) for each in declared if isinstance(each, list | tuple))):
+            raise OpbenchError(f"golden_fn gave the shape {list(found)}, and out_shape says {list(declared)}")
+    return result
+
+
+def _evaluate(spec: Spec, function: Function, case: SpecCase, inputs: Tensors) -> Any:
+    """In float64, unless the answer depends on the inputs' own precision, as a comparison's does."""
+    first = spec.signature.dtype_of(spec.signature.outputs[0], case.dtype)
+    wide = {name: _widened(each) for name, each in inputs.items()}
+    attempts = [wide, inputs] if is_inexact(first) and spec.precision.deciding.standard != EXACT else [inputs, wide]
+    try:
+        return function(**attempts[0], **case.attrs)
+    except (RuntimeError, NotImplementedError):
+        return function(**attempts[1], **case.attrs)
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return (
+        tensor.to(torch.complex128)
+        if tensor.is_complex()
+        else tensor.double()
+        if tensor.is_floating_point()
+        else tensor
+    )
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu().contiguous()
+    if (array := np.array(value, order="C")).dtype.kind not in "biufc":
+        raise OpbenchError(f"it gave a {type(value).__name__} of dtype {array.dtype}, not numbers")
+    return torch.from_numpy(array)

@@ -1,0 +1,1 @@
+"""The verdict and the cases as files and text."""

@@ -1,0 +1,39 @@
+"""What `--dry-run` prints."""
+
+from collections.abc import Iterator, Sequence
+
+from opbench import format_case, printable, to_data, to_json
+from opbench_acceptance.cases.listing import case_row, coverage
+from opbench_acceptance.cases.plan import Plan
+from opbench_acceptance.writing.report import coverage_cells
+
+
+def as_json(plan: Plan, backend: str | None) -> str:
+    """Each case as a job of `opbench run --dry-run --json`, with the fields of its row in the verdict."""
+    lines = []
+    for case in plan.cases:
+        described = {key: value for key, value in to_data(case_row(plan, case)).items() if value is not None}
+        lines.append(
+            to_json({"op": plan.spec.name, "case": case.params, "mode": "fwd", "backend": backend} | described)
+        )
+    return "[\n" + ",\n".join(lines) + "\n]"
+
+
+def as_text(plan: Plan) -> str:
+    cases = [
+        [
+            case.id,
+            " ".join(f"{each.name}{list(each.shape)}".replace(" ", "") for each in case.inputs),
+            format_case(case.attrs),
+            f"timed, {plan.size_class(case)}" if case.id in plan.timed else "",
+        ]
+        for case in plan.cases
+    ]
+    total = f"{len(plan.cases):,} cases of {plan.spec.name}, {len(plan.timed):,} of them timed"
+    return printable("\n".join([*_aligned(cases), "", *_aligned(coverage_cells(coverage(plan))), "", total]))
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width).rstrip()

@@ -1,0 +1,156 @@
+"""The verdict as people read it: `acceptance.md`, and the summary on the terminal."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
+
+from opbench import format_case, format_time, printable
+from opbench_acceptance.judging.records import CaseRow, OutputScore, PerfRow, Verdict
+from opbench_acceptance.judging.remarks import grouped
+from opbench_acceptance.writing.advice import MEANINGS, NEXT_STEPS
+
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_])")
+_LONGEST_TEXT = 600
+_TROUBLE = ("fail", "uncertain", "no_truth", "unsupported")
+
+
+def summary(verdict: Verdict) -> str:
+    lines = [f"{verdict.state}: {MEANINGS[verdict.state]}", *(f"  {name}: {text}" for name, text in _facts(verdict))]
+    lines += [f"{heading}: {_one_line(text)}" for heading, texts in _remarks(verdict).items() for text in texts]
+    return printable("\n".join(lines))
+
+
+def markdown(verdict: Verdict) -> str:
+    blocks = [f"# {_escaped(verdict.op or 'Acceptance')}: {verdict.state}", MEANINGS[verdict.state]]
+    blocks.append("\n".join(f"- **{name}:** {_escaped(text)}" for name, text in _facts(verdict)))
+    for heading, texts in _remarks(verdict).items():
+        if texts:
+            blocks += [f"## {heading.capitalize()}s", "\n".join(f"- {_escaped(text)}" for text in texts)]
+    if steps := NEXT_STEPS.get(verdict.state) if not verdict.sign_off else None:
+        blocks += ["## Next steps", "\n".join(f"{number}. {step}" for number, step in enumerate(steps, start=1))]
+    if timed := [(row, row.performance) for row in verdict.cases if row.performance]:
+        blocks += ["## Performance", *_performance(verdict, timed)]
+    if verdict.cases:
+        header = ["case", "attributes", "verdict", "measured", "limits"]
+        blocks += ["## Precision", _table([header, *map(_precision, verdict.cases)])]
+        blocks += ["## Coverage", _table(coverage_cells(verdict.coverage))]
+    if verdict.evidence_sha256:
+        blocks += ["## Evidence", f"SHA-256 `{verdict.evidence_sha256}`. `opbench accept --verify DIR` checks it."]
+    return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def coverage_cells(coverage: dict[str, dict[str, int]]) -> list[list[str]]:
+    """A row for each family of cases, and a column for each dtype."""
+    families = next(iter(coverage.values()))
+    return [["cases", *coverage], *([name, *(str(each[name]) for each in coverage.values())] for name in families)]
+
+
+def _facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
+    if verdict.backend:
+        yield "implementation", f"{verdict.backend} on {verdict.device or 'no device'}"
+    if golden := verdict.golden:
+        yield "truth", f"{golden.origin or 'none'}; tier {golden.tier}: {golden.reason}"
+    if verdict.cases:
+        rule = f"the spec's limits for {verdict.policy}" if verdict.policy else verdict.standard
+        counts = Counter(row.precision.verdict for row in verdict.cases if row.precision)
+        yield "precision", f"{_counts(counts.items())}, by {rule}"
+    if perf := verdict.perf:
+        text = _counts(perf.counts.items())
+        if perf.target_ratio is not None:
+            text += f"; target {perf.target_ratio:g} against {perf.origin or perf.baseline}"
+        if ratios := [row.performance.ratio for row in verdict.cases if row.performance and row.performance.ratio]:
+            text += f"; ratios from {min(ratios):.3f} to {max(ratios):.3f}"
+        yield "performance", text
+    if signed := verdict.sign_off:
+        yield (
+            "sign-off",
+            f"{signed.decision}ed by {signed.by} at {signed.time}" + (f": {signed.note}" if signed.note else ""),
+        )
+
+
+def _remarks(verdict: Verdict) -> dict[str, list[str]]:
+    failures = {
+        row.case_id: row.precision.reason
+        for row in verdict.cases
+        if row.precision and row.precision.verdict in _TROUBLE
+    }
+    slow = {
+        row.case_id: f"the ratio is {_ratio(timed)}" if timed.status == "failed" else timed.reason
+        for row in verdict.cases
+        if (timed := row.performance) and row.case_id not in failures
+        if timed.status == "failed" or (timed.status == "waiting" and verdict.state == "BLOCKED_WAIT_REAL_BASELINE")
+    }
+    return {
+        "gate error": list(verdict.gate.errors),
+        "finding": [*grouped(failures), *grouped(slow)],
+        "risk": [risk.message for risk in verdict.risks],
+        "gap": list(verdict.gaps),
+        "warning": list(verdict.warnings),
+    }
+
+
+def _performance(verdict: Verdict, timed: Sequence[tuple[CaseRow, PerfRow]]) -> Iterator[str]:
+    yield "The ratio is the baseline's time over the candidate's, with its 95% interval."
+    groups = defaultdict(list)
+    for case, row in timed:
+        if row.ratio:
+            groups[case.dtype, case.size_class].append(row.ratio)
+    if groups:
+        medians = ([*key, str(len(each)), f"{median(each):.3f}", f"{min(each):.3f}"] for key, each in groups.items())
+        yield _table([["dtype", "size", "cases", "median ratio", "lowest ratio"], *medians])
+    cells = [["case", "candidate", "baseline", "ratio", "status", "remarks"]]
+    for case, row in timed:
+        times = (format_time(each.us if each else None) for each in (row.candidate, row.baseline))
+        remarks = [row.reason, "noise could flip it" if row.noise_could_flip else None]
+        remarks += row.candidate.flags if row.candidate else ()
+        cells.append([case.case_id, *times, _ratio(row), row.status, "; ".join(filter(None, remarks))])
+    yield _table(cells)
+    if figure := verdict.figure:
+        yield f"![The cases under the small-shape exception]({figure.name})"
+        slopes = [f"{side} {slope:g}" for side, slope in (figure.slopes_us_per_element or {}).items()]
+        yield f"SHA-256 `{figure.sha256}`." + (f" Microseconds an element: {', '.join(slopes)}." if slopes else "")
+
+
+def _precision(row: CaseRow) -> list[str]:
+    assert row.precision is not None
+    scores = [(each, score) for each in row.precision.outputs if (score := each.policy or each.standard)]
+
+    def listed(output: OutputScore, values: dict[str, float] | dict[str, float | None]) -> str:
+        shown = (
+            f"{name} {'not finite' if value is None else f'{value:g}'}"
+            for name, value in values.items()
+            if name not in ("elements", "eps")
+        )
+        return (f"{output.name}: " if len(scores) > 1 else "") + (", ".join(shown) or "exact")
+
+    measured = "; ".join(listed(output, score.metrics) for output, score in scores) or row.precision.reason or ""
+    limits = "; ".join(listed(output, score.limits) for output, score in scores)
+    return [row.case_id, format_case(row.attrs), row.precision.verdict, measured, limits]
+
+
+def _ratio(row: PerfRow) -> str:
+    if row.ratio is None:
+        return "–"
+    interval = "no interval" if row.ratio_low is None else f"{row.ratio_low:.3f} to {row.ratio_high:.3f}"
+    return f"{row.ratio:.3f} ({interval})"
+
+
+def _counts(counts: Iterable[tuple[str, int]]) -> str:
+    return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts) or "no cases"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    lines = ["| " + " | ".join(map(_escaped, row)) + " |" for row in rows]
+    return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])
+
+
+def _one_line(text: str) -> str:
+    line = " ".join(printable(text).split())
+    return line if len(line) <= _LONGEST_TEXT else f"{line[:_LONGEST_TEXT]}…"
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(
+        lambda found: {"<": "&lt;", ">": "&gt;", "&": "&amp;"}.get(found[0], f"\\{found[0]}"), _one_line(text)
+    )
