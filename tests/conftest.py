@@ -10,6 +10,7 @@ from hypothesis import settings
 import opbench
 from opbench.cli.main import main
 
+os.environ["OPBENCH_LOCKS"] = "off"  # Tests in parallel would otherwise queue for the CPU.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -7,9 +7,14 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from opbench.analysis.comparison import Comparison as Comparison, Finding as Finding
+    from opbench.analysis.report import Report as Report
+    from opbench.analysis.tiers import tier_error as tier_error
     from opbench.api.execution import execute as execute, run as run
+    from opbench.api.gating import compare as compare, write_baseline as write_baseline
     from opbench.api.importing import import_results as import_results
     from opbench.api.planning import catalogue as catalogue, plan as plan, plugin_sources as plugin_sources
+    from opbench.api.reporting import merge as merge, report as report
     from opbench.cli.options import json_option as json_option, run_options as run_options
     from opbench.cli.progress import execute_with_progress as execute_with_progress
     from opbench.errors import (
@@ -44,12 +49,15 @@ if TYPE_CHECKING:
         Timing as Timing,
         Work as Work,
         exit_code as exit_code,
+        timestamp as timestamp,
     )
     from opbench.model.run import Run as Run, RunInfo as RunInfo
     from opbench.model.settings import SCOPES as SCOPES, Scope as Scope, Settings as Settings
     from opbench.model.summary import with_samples as with_samples
     from opbench.processes.child import without_secrets as without_secrets
     from opbench.reporters.flat import flat_row as flat_row
+    from opbench.reporters.naming import backend_name as backend_name, case_keys as case_keys
+    from opbench.reporters.overview import overviews as overviews
     from opbench.reporters.table import print_table as print_table
     from opbench.reporters.text import (
         format_case as format_case,
@@ -79,9 +87,14 @@ if TYPE_CHECKING:
     from opbench.worker.tolerance import Expected as Expected
 
 _HOMES = {
+    "analysis.comparison": ("Comparison", "Finding"),
+    "analysis.report": ("Report",),
+    "analysis.tiers": ("tier_error",),
     "api.execution": ("execute", "run"),
+    "api.gating": ("compare", "write_baseline"),
     "api.importing": ("import_results",),
     "api.planning": ("catalogue", "plan", "plugin_sources"),
+    "api.reporting": ("merge", "report"),
     "cli.options": ("json_option", "run_options"),
     "cli.progress": ("execute_with_progress",),
     "errors": ("BadCase", "BadInput", "OpbenchError", "Rejected", "Unsupported", "describe"),
@@ -96,12 +109,14 @@ _HOMES = {
     "model.floor": ("floor_us",),
     "model.job": ("Job", "Source"),
     "model.op": ("Implementation", "Op"),
-    "model.result": ("Check", "Result", "Timing", "Work", "exit_code"),
+    "model.result": ("Check", "Result", "Timing", "Work", "exit_code", "timestamp"),
     "model.run": ("Run", "RunInfo"),
     "model.settings": ("SCOPES", "Scope", "Settings"),
     "model.summary": ("with_samples",),
     "processes.child": ("without_secrets",),
     "reporters.flat": ("flat_row",),
+    "reporters.naming": ("backend_name", "case_keys"),
+    "reporters.overview": ("overviews",),
     "reporters.table": ("print_table",),
     "reporters.text": ("format_case", "format_time", "format_value", "printable"),
     "runner.local": ("run_locally",),

@@ -22,6 +22,15 @@ class Monitor:
             # By UUID, since CUDA_VISIBLE_DEVICES renumbers devices for CUDA alone.
             self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
 
+    def is_busy(self) -> bool:
+        if self._handle is None:
+            return False
+        try:
+            working = self._nvml.nvmlDeviceGetUtilizationRates(self._handle).gpu > 0
+            return bool(working or self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle))
+        except self._nvml.NVMLError:
+            return False
+
     def telemetry(self) -> Telemetry:
         if self._handle is None:
             return Telemetry()

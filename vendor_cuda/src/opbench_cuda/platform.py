@@ -3,10 +3,12 @@
 import functools
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 
 import torch
+from attrs import evolve
 
 from opbench import BadInput, Device, Platform, Scope, Telemetry, Timer, Unsupported, hookimpl, log
 from opbench_cuda import sealing
@@ -15,6 +17,7 @@ from opbench_cuda.nvml import Monitor
 from opbench_cuda.timer import TraceTimer
 from opbench_cuda.tracers import CuptiTracer, ProfilerTracer, Tracer
 
+_PROBES, _LATE_PROBES, _LATE_SECONDS = 8, 3, 300e-6
 _TIMERS = ("cupti", "torch-profiler", "events")
 _UNTRACED_SCOPES: tuple[Scope, ...] = ("device_e2e_no_h2d_d2h", "host_e2e_with_h2d_d2h")
 # Several other vendors' builds of torch call their devices `cuda` too.
@@ -35,6 +38,9 @@ class Nvidia(Platform):
         if own := [device for device in devices if _NVIDIA_NAME.search(device.name)]:
             return own
         raise Unsupported(f"{devices[0].name} is not an NVIDIA GPU")
+
+    def is_busy(self, device: Device) -> bool:
+        return Monitor(device.details["uuid"]).is_busy()
 
     def activate(self, device: Device) -> None:
         super().activate(device)
@@ -61,13 +67,24 @@ class Nvidia(Platform):
         super().clear_cache()
 
     def telemetry(self) -> Telemetry:
-        return self._monitor.telemetry()
+        return evolve(self._monitor.telemetry(), contended=self._is_contended())
 
     def shared_memory(self, size: int, handle: str | None = None) -> tuple[torch.Tensor, str] | None:
         return sealing.shared_memory(self.torch_device, size, handle)
 
     def spin(self, microseconds: float) -> Callable[[], object]:
         return self._driver.kernel("opbench_spin", round(1000 * microseconds))
+
+    def _is_contended(self) -> bool:
+        """An empty kernel returns in microseconds, unless it must wait out another program's time slice."""
+        empty, late = self.spin(0), 0
+        self.synchronize()
+        for _ in range(_PROBES):
+            started = time.perf_counter()
+            empty()
+            self.synchronize()
+            late += time.perf_counter() - started > _LATE_SECONDS
+        return late >= _LATE_PROBES
 
     def _describe(self, index: int, scopes: tuple[Scope, ...]) -> Device:
         properties = torch.cuda.get_device_properties(index)

@@ -9,6 +9,7 @@ from opbench.errors import Unsupported
 from opbench.model.device import Device, Environment, Peaks
 from opbench.runner import peaks
 from opbench.runner.lane import Lane
+from opbench.store.locks import device_lock
 from opbench.sweep.devices import choose_devices
 from opbench.sweep.request import names
 
@@ -36,6 +37,7 @@ def examine(device: Device) -> tuple[Environment, list[dict[str, Any]] | str]:
 def _lane(device: Device) -> Iterator[Lane]:
     lane = Lane(device.platform, device.id, spawn=device.spawn)
     try:
-        yield lane
+        with device_lock(device):
+            yield lane
     finally:
         lane.retire()

@@ -72,6 +72,8 @@ class Catalogue:
     devices: tuple[Device, ...] = ()
     absent_platforms: dict[str, str] = field(factory=dict)
     """Why each installed platform that found no device found none."""
+    busy_devices: tuple[str, ...] = ()
+    """The ids of the devices that other programs are using."""
 
     def op(self, name: str) -> OpInfo:
         """The op with this name or alias, in any letter case."""

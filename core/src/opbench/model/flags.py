@@ -3,6 +3,7 @@
 FLAGS = {
     "noisy": "the median was not known to 0.5% when sampling ended; raise `budget`, or quieten the machine",
     "throttled": "the device cut its clock for power or heat; `sustain` gives the steady-state figure",
+    "contended": "another program was using the device, which slows kernels and evicts their data",
     "host_bound": "launching takes longer than the device works, so a plain loop would wait on the host",
     "drifting": "early and late samples differ, so the median blends two speeds; try `sustain`",
     "bimodal": "the samples fall into two groups; the mean counts both, the median only one",

@@ -10,6 +10,7 @@ from opbench.errors import Unsupported
 from opbench.model.catalogue import Catalogue
 from opbench.model.result import Timing
 from opbench.model.settings import SCOPES, Settings
+from opbench.store.locks import device_lock
 from opbench.sweep.devices import choose_devices
 from opbench.sweep.settings import read_settings
 from opbench.worker import hardware
@@ -38,7 +39,8 @@ def bench(
         raise Unsupported(f"{chosen.name} has no timer for {asked.scope}; it measures {', '.join(chosen.scopes)}")
     platform = hardware.activate(chosen.platform, chosen.id)
     platform.activate(chosen)  # The caller may have made another device current since.
-    timing = measure(platform, fn, asked, reset)
+    with device_lock(chosen):
+        timing = measure(platform, fn, asked, reset)
     fell_back = asked.scope is None and timing.scope != SCOPES[0]
     return evolve(timing, flags=(*timing.flags, "scope_fallback")) if fell_back else timing
 

@@ -27,6 +27,7 @@ def catalogue(sources: Sequence[Source]) -> Catalogue:
         plugins=tuple(map(plugin_info, installed_plugins())),
         devices=devices,
         absent_platforms=absent,
+        busy_devices=tuple(each.id for each in devices if hardware.platforms()[each.platform].is_busy(each)),
     )
 
 

@@ -1,5 +1,6 @@
 """A worker: it answers the parent's requests until its channel closes."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,17 @@ from opbench.errors import OpbenchError, describe
 from opbench.model.codec import from_data
 from opbench.model.job import Job, Source
 from opbench.processes.channel import Channel
+from opbench.store.locks import LOCKS_VARIABLE
 from opbench.worker import calibration, describing, hardware
 from opbench.worker.entrant import DeviceFault
 from opbench.worker.group import Group
 from opbench.worker.platform import Platform
 from opbench.worker.registry import registry
+from opbench.worker.sealed import SealedGroup
 
 
 def serve(channel: Channel) -> None:
+    os.environ[LOCKS_VARIABLE] = "off"  # The parent holds the lock, and a tuner in here may call `bench`.
     worker = _Worker(channel)
     while True:
         try:
@@ -61,16 +65,10 @@ class _Worker:
 
     def run(self, jobs: list[Any], folder: str | None) -> None:
         group = [from_data(each, Job) for each in jobs]
-        (_sealed_group() if group[0].settings.sealed else Group)(
+        (SealedGroup if group[0].settings.sealed else Group)(
             group,
             self._platform,
             Path(folder) if folder else None,
             announce=lambda job: self._channel.send(running=job),
             report=lambda job, result: self._channel.send(ended=job, result=result),
         ).run()
-
-
-def _sealed_group() -> Any:
-    from opbench.worker.sealed import SealedGroup
-
-    return SealedGroup

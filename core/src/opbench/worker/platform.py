@@ -23,12 +23,14 @@ class Telemetry:
     clock_mhz: int | None = None
     throttle: tuple[str, ...] | None = None
     """Why the clock is being held down; empty if it is not."""
+    contended: bool | None = None
+    """Whether another program has work on the device."""
 
 
 class Platform(ABC):
     """Subclasses give a `name` and `detect`, and override what their hardware does otherwise.
 
-    Each device gets its own copy of the object, and `activate` is called on it before all but `detect`.
+    Each device gets its own copy of the object, and `activate` is called on it before all but `detect` and `is_busy`.
     """
 
     name: str
@@ -49,6 +51,10 @@ class Platform(ABC):
     @abstractmethod
     def detect(self) -> Sequence[Device]:
         """The devices present. Raises `Unsupported`, saying what is missing, if there are none."""
+
+    def is_busy(self, device: Device) -> bool:
+        """Whether any program is using a device, told without activating it; `--device auto` avoids those."""
+        return False
 
     def activate(self, device: Device) -> None:
         """Makes `device` the current one. Overrides import their runtime first, then call this."""

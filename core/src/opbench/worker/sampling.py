@@ -134,6 +134,7 @@ class Series:
         synchronizing = any(sample.synchronizing for sample in samples)
         conditions = {
             "throttled": bool(throttle),
+            "contended": any(each.contended for each in telemetry),
             "synchronizing": synchronizing,
             "host_bound": settings.scope == "kernel_only"
             and not synchronizing
