@@ -8,11 +8,11 @@ from collections.abc import Hashable, Sequence
 from attrs import evolve
 
 from opbench import plugins
-from opbench.analysis.metrics import floor_us
 from opbench.errors import describe
 from opbench.logs import log
 from opbench.model.device import Peaks
 from opbench.model.extensions import Metric, MetricContext
+from opbench.model.floor import floor_us
 from opbench.model.keys import identity
 from opbench.model.result import Result
 

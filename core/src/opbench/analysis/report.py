@@ -6,11 +6,11 @@ from typing import overload
 
 from opbench.analysis.derive import with_flat_series, with_metrics
 from opbench.analysis.merging import baseline_finder, newest
-from opbench.analysis.metrics import peak_tflops
 from opbench.analysis.savings import Saving, savings
 from opbench.analysis.standings import Standing, standings
 from opbench.analysis.tiers import with_dense_speedups
 from opbench.model.device import Peaks
+from opbench.model.floor import peak_tflops
 from opbench.model.result import Result
 from opbench.model.run import Run
 

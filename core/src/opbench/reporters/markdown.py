@@ -24,7 +24,7 @@ def write_markdown(results: Sequence[Result], out: Path) -> None:
 def _blocks(report: Report) -> Iterator[str]:
     counts = ", ".join(f"{count:,} {status}" for status, count in Counter(row.status for row in report).most_common())
     yield "# opbench report"
-    yield f"{counts or 'No rows'}. ★ is the fastest correct backend of a case; ± is half the 95% interval of the median."
+    yield f"{counts or 'No rows'}. ★ is a case's fastest correct backend; ± is half the 95% interval of the median."
     for overview in (saving_table(report), failure_table(report)):
         if overview.rows:
             yield from (f"## {overview.title}", table(overview.header, overview.rows, figures=overview.figures))

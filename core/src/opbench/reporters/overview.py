@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from opbench.analysis.metrics import peak_dtype, peak_tflops
 from opbench.analysis.report import Report
+from opbench.model.floor import peak_dtype, peak_tflops
 from opbench.model.result import Result
 from opbench.reporters.naming import backend_name, case_keys, shared_keys, without
 from opbench.reporters.text import format_case, format_time

@@ -11,10 +11,10 @@ from urllib.parse import quote
 
 from attrs import evolve
 
-from opbench.analysis.metrics import peak_dtype, peak_tflops
 from opbench.analysis.report import PeakChange, Report
 from opbench.errors import BadInput
 from opbench.model.device import ANY_DTYPE, Peaks
+from opbench.model.floor import peak_dtype, peak_tflops
 from opbench.model.result import Result
 from opbench.reporters.flat import flat_row
 from opbench.reporters.text import format_value

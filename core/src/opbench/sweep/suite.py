@@ -1,4 +1,4 @@
-"""Suite files: a sweep written down in TOML, YAML or JSON."""
+"""Suite files: a sweep written down in TOML, YAML or JSON, or a workload of xpu-perf."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,26 +7,27 @@ from typing import Any
 from opbench.errors import BadInput
 from opbench.store.documents import read_document
 from opbench.sweep.request import Request, entries_of, split_choices
+from opbench.sweep.workloads import read_csv_workload, translated
 
 _SECTIONS = ("ops", "cases", "set", "config", "backends", "modes", "preset")
 
 
 def read_suite(path: Path) -> Request:
-    document = read_document(path)
+    document = read_csv_workload(path) if path.suffix.lower() == ".csv" else read_document(path)
     try:
-        return _request(document, path.stem)
+        return _request(document, path)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
 
 
-def _request(document: Any, stem: str) -> Request:
+def _request(document: Any, path: Path) -> Request:
     if not isinstance(document, Mapping):
         raise BadInput("a suite is a mapping with `ops`")
     rest, choices = split_choices(document)
     sections = {key.lower(): value for key, value in rest.items() if key.lower() in _SECTIONS}
     others = {key: value for key, value in rest.items() if key.lower() not in _SECTIONS}
     if "cases" in sections:
-        ops = {stem: sections["cases"]}
+        ops = {path.stem: sections["cases"]}
     elif "ops" in sections:
         ops = sections["ops"]
     else:
@@ -44,4 +45,4 @@ def _request(document: Any, stem: str) -> Request:
         if not isinstance(keys := sections.get(section) or {}, Mapping):
             raise BadInput(f"`{section}` must map keys to values")
         shared |= keys
-    return Request(entries=entries_of(ops), keys=shared, **choices)
+    return Request(entries=entries_of(translated(ops, path)), keys=shared, **choices)

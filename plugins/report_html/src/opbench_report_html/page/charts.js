@@ -89,7 +89,7 @@ function chart(title, caption, traces, { xaxis, yaxis, height = 330, ...layout }
         xaxis: { ...axis, ...xaxis },
         yaxis: { ...axis, ...yaxis },
         showlegend: true,
-        legend: { orientation: "h", x: 0, xref: "container", y: 1.02, yanchor: "bottom" },
+        legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
         hovermode: "closest",
         hoverlabel: { bgcolor: "#fff", align: "left", font: { color: "#1b2330" } },
         ...layout,

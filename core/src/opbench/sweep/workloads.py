@@ -1,0 +1,102 @@
+"""xpu-perf's workload files, where they say things in a way that no alias of a key can cover."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from opbench.errors import BadInput
+from opbench.logs import log
+from opbench.model.dtypes import dtype_name
+from opbench.store.tables import read_table
+from opbench.sweep import values
+
+_MARK = "arg_type"
+_OP_COLUMN = "task_name"
+_OTHER_DTYPES = ("dst_dtype", "cache_dtype", "qk_compute_dtype", "pv_compute_dtype")
+_SCORE_ROWS = ("batch_size", "head_num", "q_seq_len")
+_TRANSLATED = {*_OTHER_DTYPES, "add_residual", "kv_seq_len"}
+_MOST_CASES = 100_000
+
+
+class _NoCounterpart(Exception):
+    """A case that opbench's op does not define. The message says what it has."""
+
+
+def read_csv_workload(path: Path) -> dict[str, list[dict[str, str]]]:
+    """Templates by op, from a file with a case in each row."""
+    ops: dict[str, list[dict[str, str]]] = {}
+    for line, cells in read_table(path, _OP_COLUMN):
+        case = {name: cell for name, cell in cells.items() if name and cell}
+        if not (column := next((name for name in case if name.lower() == _OP_COLUMN), None)):
+            raise BadInput(f"{path}:{line}: {_OP_COLUMN} is empty")
+        ops.setdefault(case.pop(column), []).append(case)
+    return ops
+
+
+def translated(ops: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """The ops' templates, those of xpu-perf in plain keys. A case with no counterpart is left out, with a warning."""
+    plain, left_out = {}, Counter[tuple[str, str]]()
+    for op, given in ops.items():
+        if not isinstance(given, list) or not given:
+            plain[op] = given
+            continue
+        for case in (case for template in given for case in _cases(template)):
+            try:
+                plain.setdefault(op, []).append(_plain(case) if _is_theirs(case) else case)
+            except _NoCounterpart as reason:
+                left_out[op, str(reason)] += 1
+    for (op, what), count in left_out.items():
+        log.warning(f"{path}: {count:,} cases of {op} are left out, since they have {what}")
+    if left_out and not any(plain.values()):
+        raise BadInput("none of its cases can be run")
+    return {op: given for op, given in plain.items() if given != [] or ops[op] == []}
+
+
+def _is_theirs(template: Any) -> bool:
+    return isinstance(template, Mapping) and _MARK in template
+
+
+def _cases(template: Any) -> Iterator[Any]:
+    """A template case by case, if it has keys to translate."""
+    literal = not _is_theirs(template) or "batch" in str(template[_MARK])
+    if literal or _TRANSLATED.isdisjoint(part for key in template for part in key.split(".")):
+        yield template
+        return
+    axes = [_axis(key, value) for key, value in template.items()]
+    if math.prod(map(len, axes)) > _MOST_CASES:
+        raise BadInput(f"a template has more than {_MOST_CASES:,} cases; split it")
+    for points in itertools.product(*axes):
+        yield {key: value for point in points for key, value in point.items()}
+
+
+def _axis(key: str, given: Any) -> list[dict[str, Any]]:
+    names, points = key.split("."), given if isinstance(given, list) else [given]
+    if len(names) == 1:
+        return [{key: each} for each in points]
+    if any(not isinstance(each, list) or len(each) != len(names) for each in points):
+        raise BadInput(f"{key} takes lists of {len(names)} values")
+    return [dict(zip(names, each, strict=True)) for each in points]
+
+
+def _plain(given: Mapping[str, Any]) -> dict[str, Any]:
+    case = dict(given)
+    if "batch" in str(case.pop(_MARK)):
+        raise _NoCounterpart("a length for each sequence")
+    if values.switch("add_residual", case.pop("add_residual", False)):
+        raise _NoCounterpart("add_residual")
+    for name in _OTHER_DTYPES:
+        if name in case and dtype_name(case.pop(name)) != dtype_name(case.get("dtype")):
+            raise _NoCounterpart(f"a {name} other than their dtype")
+    if "kv_seq_len" in case:
+        rows = math.prod(_take(case, name) for name in _SCORE_ROWS)
+        case |= {"batch_size": rows, "dim_size": _take(case, "kv_seq_len")}
+    return case
+
+
+def _take(case: dict[str, Any], name: str) -> int:
+    if name not in case:
+        raise BadInput(f"a case lacks {name}")
+    return values.integer(name, case.pop(name), least=0)

@@ -1,0 +1,78 @@
+"""Time and memory of `opbench report` in all four formats, and how quickly its page answers.
+
+python tests/bench/report.py [ROWS...]
+"""
+
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from attrs import evolve
+from playwright.sync_api import sync_playwright
+
+sys.path[0] = str(Path(__file__).parents[1])
+from support.results import row, write_run
+
+SAMPLES = 60
+BACKENDS = ("torch", "triton", "tilelang", "cuda")
+DRAWN = "() => new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
+
+
+def made_up(count):
+    """Ten ops, each with curves of 25 points for four backends."""
+    generator, one = random.Random(0), row()
+    samples = tuple(round(generator.gauss(100, 1), 3) for _ in range(SAMPLES))
+    for index in range(count):
+        case, backend = divmod(index, len(BACKENDS))
+        shape = {"rows": 128 * (1 + case // 10 % 25), "cols": 64 * (1 + case // 250), "dtype": "bf16"}
+        time_us = round(shape["rows"] * generator.uniform(1, 2), 3)
+        timing = evolve(
+            one.timing, median_us=time_us, ci_low_us=time_us - 1, ci_high_us=time_us + 1, samples_us=samples
+        )
+        yield evolve(
+            one, op=f"op{case % 10}", case=shape, backend=BACKENDS[backend], resolved_backend=None, timing=timing
+        )
+
+
+def time_command(folder):
+    started = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "opbench", "report", folder], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 2**10
+
+
+def time_page(path):
+    with sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        actions = {
+            "open": lambda: page.goto(path.as_uri(), timeout=0),
+            "draw an op": lambda: page.locator("nav a.op").last.dispatch_event("click"),
+            "sort all rows": lambda: page.locator("#rows th button").nth(3).dispatch_event("click"),
+            "filter all rows": lambda: page.locator("#rows input").fill("triton rows=256"),
+            "filter again": lambda: page.locator("#rows input").fill("cuda"),
+        }
+        for name, action in actions.items():
+            started = time.perf_counter()
+            action()
+            page.evaluate(DRAWN)
+            yield f"{name} {time.perf_counter() - started:.2f} s"
+
+
+def main():
+    for count in map(int, sys.argv[1:] or (10_000, 100_000)):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = write_run(Path(scratch) / "run", list(made_up(count)))
+            for occasion in ("first report", "again, reading the CSV files"):
+                wall, cpu, megabytes = time_command(folder)
+                print(f"{count:,} rows, {occasion}: {wall:.1f} s ({cpu:.1f} s of CPU), {megabytes:.0f} MiB")
+            print("  page:", ", ".join(time_page(folder / "report/report.html")), flush=True)
+
+
+if __name__ == "__main__":
+    main()

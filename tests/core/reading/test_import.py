@@ -1,0 +1,111 @@
+import json
+
+import pytest
+
+import opbench
+
+XPU_PERF = {
+    "sku_name": "Example GPU",
+    "op_name": "gemm",
+    "provider": "torch",
+    "arguments": {"arg_type": "default", "dtype": "bfloat16", "M": "100", "K": 200, "N": 500},
+    "targets": {"latency(us)": 10.0, "read_bytes(B)": 4e6, "write_bytes(B)": 1e6, "calc_flops": 2e9, "kernels": []},
+}
+MINDIE = {
+    "sku_name": "Ascend950",
+    "op_name": "mm",
+    "provider": "NPU",
+    "arguments": {"M": 64, "quant_algo": "W8A8", "peak_flops": 400, "timeout": 5, "seed": 7},
+    "targets": {"latency(us)": 20.0, "calc_flops": 2e9, "MFU": 0.25, "executed_path": "bf16_fallback", "kernels": {}},
+}
+SLOTS = {"q_len=4096|num_heads=32|dtype=bf16|func=v2": {"MFU": 0.5, "latency(us)": 900.0}}
+TAAC = {
+    "operator": "rms_norm", "rows": 8, "cols": 128, "eps": 1e-6, "device": "cuda", "dtype": "float16", "seed": 42,
+    "steps": 100, "triton_installed": True, "block_rows": None, "backends": ["torch", "triton", "tilelang"],
+    "results": [
+        {"backend": "torch", "status": "ok", "step_time_ms_mean": 0.05, "step_time_ms_median": 0.04},
+        {"backend": "triton", "status": "ok", "step_time_ms_mean": 0.02, "compile_sec": 1.5, "max_abs_error": 0.01},
+        {"backend": "tilelang", "status": "error", "step_time_ms_mean": 0.0, "error": "wrong result"},
+    ],
+}
+
+
+@pytest.fixture
+def imported(cli, write):
+    def read(name, document, *arguments):
+        write(f"theirs/{name}", json.dumps(document))
+        outcome = cli("import", "theirs", "--out", "run", *arguments)
+        assert outcome.code == 0, outcome.stderr
+        rows = opbench.load("run")
+        assert all(not each.correct and ("unchecked" in each.flags or each.failed) for each in rows)
+        return rows
+
+    return read
+
+
+def test_xpu_perf(imported, write):
+    write("theirs/GPU/info.json", '{"name": "Example GPU"}')
+    (row,) = imported("GPU/gemm/torch/gemm-torch.jsonl", XPU_PERF)
+    assert (row.op, row.case, row.device) == ("gemm", {"dtype": "bf16", "M": 100, "K": 200, "N": 500}, "Example GPU")
+    assert (row.timing.timer, row.settings.scope, row.settings.cache) == (
+        "xpu-perf events",
+        "device_e2e_no_h2d_d2h",
+        "warm",
+    )
+    assert (row.timing.mean_us, row.timing.median_us, row.time, row.settings.seed) == (10, None, None, None)
+    assert row.metrics == {"tflops": 200, "gbps": 500}
+
+
+def test_mindie_lines_keep_their_peak_and_name_a_fallback(imported):
+    (row,) = imported("mm-NPU.jsonl", MINDIE)
+    assert (row.case, row.resolved_backend) == ({"M": 64, "quant_algo": "W8A8"}, "NPU (bf16_fallback)")
+    assert (row.timing.timer, row.settings.scope, row.metrics["mfu"]) == ("mindie-sd host clock", None, 0.25)
+
+
+@pytest.mark.parametrize(("name", "document"), [("fa.json", SLOTS), ("report.json", {"env": {}, "ops": {"fa": SLOTS}})])
+def test_mindie_baselines_and_reports(imported, name, document):
+    (row,) = imported(name, document, "--set", "device=Ascend950")
+    assert (row.op, row.case, row.label) == ("fa", {"q_len": 4096, "num_heads": 32, "dtype": "bf16"}, "v2")
+    assert (row.time_us, row.device, row.extra["reported_mfu"]) == (900, "Ascend950", 0.5)
+
+
+def test_taac_failures_have_no_time(imported, cli):
+    torch, triton, tilelang = imported("out.json", TAAC)
+    assert torch.case == {"rows": 8, "cols": 128, "eps": 1e-6, "dtype": "fp16"}
+    assert (torch.time_us, triton.time_us, triton.metrics["speedup"], triton.compile_sec) == (40, 20, 2, 1.5)
+    assert (tilelang.status, tilelang.reason, tilelang.timing) == ("error", "wrong result", None)
+    notes = cli("compare", "run", "run", "--json", "--filter", "backend=torch").json["jobs"][0]["notes"]
+    assert notes == ["rests on what neither row records: scope, cache, sustain, sealed", "no interval was recorded"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_bad_lines_are_named_and_a_case_with_no_latency_is_kept_as_a_failure(cli, tmp_path, encoding):
+    odd = [XPU_PERF | {"targets": {"latency(us)": -1}}, XPU_PERF | {"op_name": 3}, [], MINDIE | {"targets": {}}]
+    (tmp_path / "a.JSONL").write_text("\r\n".join([*map(json.dumps, [XPU_PERF, *odd]), '{"op_n']), encoding=encoding)
+    outcome = cli("import", "a.JSONL", "--out", "run", "--json")
+    assert [each["status"] for each in outcome.json] == ["ok", "error"]
+    assert [f"a.JSONL:{number}:" in outcome.stderr for number in range(1, 7)] == [False, True, True, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("absent --out run", "no file or folder"),
+        ("notes.txt --out run", "holds no results"),
+        ("torn.json --out run", "damaged"),
+        ("a.jsonl --out run --from tac", "nearest is 'taac'"),
+        ("a.jsonl --out run --set scope=kernel_only", "have scope=device_e2e_no_h2d_d2h"),
+        ("a.jsonl --out used", "already holds a run"),
+    ],
+)
+def test_bad_input_writes_nothing(cli, write, tmp_path, line, message):
+    files = {
+        "notes.txt": "hi",
+        "torn.json": json.dumps(TAAC)[:-5],
+        "a.jsonl": json.dumps(XPU_PERF),
+        "used/run.json": "",
+    }
+    for name, text in files.items():
+        write(name, text)
+    outcome = cli("import", *line.split())
+    assert (outcome.code, message in outcome.stderr, (tmp_path / "run").exists()) == (2, True, False), outcome.stderr

@@ -1,0 +1,59 @@
+import pytest
+
+import opbench
+from opbench.api.repeating import plan_like
+from support.results import row, write_run
+
+PLUGIN = """
+    import time
+    from opbench import Implementation, Op, hookimpl
+
+    @hookimpl
+    def opbench_ops():
+        params = {"shape": [2, 3], "mode": "nearest", "newer": 1}
+        inputs = lambda case: {"x": case.randn(*case["shape"])}
+        yield Op(name="twice", params=params, added_params="newer", inputs=inputs, reference=lambda x: 2 * x)
+
+    @hookimpl
+    def opbench_implementations():
+        yield Implementation(op="twice", backend="mine", build=lambda _: lambda x: (time.sleep(SECONDS), x + x)[1])
+"""
+QUICK = {"cache": "warm", "repeat": 9, "peak_flops": 1, "peak_bw": 10}
+
+
+def test_a_repeat_of_a_baseline_catches_a_slowdown(cli, write):
+    plugin = write("twice.py", PLUGIN.replace("SECONDS", "0"))
+    first = opbench.run(plugin=plugin, device="cpu", keys={**QUICK, "shape": ["2x3", "4x1"], "label": "v1"}, out="old")
+    assert cli("baseline", "old", "--out", "base.json").code == 0
+    write("twice.py", PLUGIN.replace("SECONDS", "0.02"))
+    assert cli("run", "--like", "base.json", "--plugin", plugin, "--out", "new").code == 0
+    second = opbench.load("new")
+    assert [(each.identity, each.settings, None) for each in first] == [
+        (each.identity, each.settings, each.label) for each in second
+    ]
+    outcome = cli("compare", "base.json", "new", "--json", "--filter", "backend=mine")
+    assert (outcome.code, outcome.json["counts"]["regressed"]) == (1, 2)
+
+
+def test_choices_narrow_keys_override_and_an_absent_op_still_gets_a_job(tmp_path, caplog):
+    folder = write_run(tmp_path / "a", [row(op="gone", backend="x"), row(op="gone"), row(op="other", backend="x")])
+    (job,) = plan_like(folder, "gone", backend="x", keys={"rounds": ["3"], "label": ["v2"]}, device="cpu")
+    assert (job.op, job.backend, job.case, job.settings.rounds, job.label) == ("gone", "x", row().case, 3, "v2")
+    assert "--plugin" in job.unsupported
+    assert "measured on GPU A" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--like", "absent.json"], "opbench baseline RUN --out absent.json"),
+        (["--like", "a", "--set", "rows=8"], "keeps the cases"),
+        (["--like", "a", "--preset", "smoke"], "brings its own cases"),
+        (["--like", "theirs"], "another tool's"),
+    ],
+)
+def test_what_cannot_be_repeated_is_refused(cli, tmp_path, arguments, message):
+    write_run(tmp_path / "a", [row()])
+    write_run(tmp_path / "theirs", [row(extra={"imported_from": "taac"})])
+    outcome = cli("run", *arguments)
+    assert (outcome.code, message in outcome.stderr) == (2, True)

@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+import opbench
+
+ATTENTION = {"arg_type": "llm", "attn_mode": "decode", "dtype": "bfloat16", "cache_dtype": ["bfloat16", "int8"]}
+ATTENTION |= {"q_head_num.kv_head_num": [[8, 2]], "head_dim": 64, "batch_size": 2, "cache_len": 100, "q_len": 4}
+FILES = {
+    "gemm.json": {
+        "cases": [{"arg_type": "default", "dtype": ["tfloat32", "half"], "K.N": [[8, 16], [32, 8]], "M": [1, 2]}]
+    },
+    "llm/layer.json": {
+        "gemm": [
+            {
+                "arg_type": "llm",
+                "dtype": "float16",
+                "num_tokens": 70,
+                "sp_size": 4,
+                "hidden_size": 8,
+                "new_hidden_size": 24,
+            }
+        ],
+        "softmax": [
+            {"arg_type": "llm", "dtype": "float", "batch_size": 2, "head_num": 3, "q_seq_len": 5, "kv_seq_len": 7}
+        ],
+        "flash_attention": [ATTENTION, {"arg_type": "batch_llm", "q_lens": [1, 2], "cache_lens": [0, 9]}],
+    },
+}
+
+
+def test_a_folder_of_xpu_perf_workloads_runs_as_it_is(write, tmp_path, caplog):
+    for name, document in FILES.items():
+        write(f"workloads/{name}", json.dumps(document))
+    lines = [
+        "task_name;arg_type;dtype;batch_size;dim_size;add_residual",
+        "rms_norm;default;half;3;5;",
+        "rms_norm;default;half;3;9;TRUE",
+    ]
+    write("workloads/norm.csv", "\ufeff" + "\n".join(lines))
+    cases = {}
+    for job in opbench.plan(suite=tmp_path / "workloads", backend="torch", device="cpu"):
+        cases.setdefault(job.op, []).append(job.case)
+    products = [(each["dtype"], each["M"], each["K"], each["N"]) for each in cases["matmul"]]
+    assert (len(products), products[0], products[-1]) == (9, ("tf32", 1, 8, 16), ("fp16", 17, 8, 24))
+    assert cases["softmax"] == [{"rows": 30, "cols": 7, "dtype": "fp32"}]
+    assert [(each["rows"], each["cols"]) for each in cases["rms_norm"]] == [(3, 5)]
+    (attention,) = cases["flash_attention"]
+    assert attention.items() >= {"num_heads": 8, "num_kv_heads": 2, "kv_len": 104, "causal": "bottom_right"}.items()
+    assert all(f"since they have {what}" in caplog.text for what in ("add_residual", "a cache_dtype", "a length for"))
+
+
+def test_a_workload_with_nothing_to_run_is_an_error(write):
+    path = write("gemm.json", '{"cases": [{"arg_type": "default", "dtype": "int8", "dst_dtype": "bfloat16"}]}')
+    with pytest.raises(opbench.BadInput, match="none of its cases"):
+        opbench.plan(suite=path)
