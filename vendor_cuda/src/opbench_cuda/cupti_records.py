@@ -101,4 +101,4 @@ def _check(status: int) -> None:
 @functools.cache
 def _readable(name: bytes) -> str:
     text = name.decode(errors="replace")
-    return shorten(torch._C._demangle(text) if text.startswith("_Z") else text)  # type: ignore[attr-defined]
+    return shorten(torch._C._demangle(text) if text.startswith("_Z") else text)

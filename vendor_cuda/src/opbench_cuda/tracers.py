@@ -65,7 +65,7 @@ class ProfilerTracer:
             yield trace
         assert profile.kineto_results is not None
         for event in profile.kineto_results.events():
-            if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation():
+            if event.device_type().name == "CUDA" and not event.is_user_annotation():
                 name = event.name()
                 with_host = name.startswith(("Memcpy Hto", "Memcpy DtoH", "Memcpy AtoH"))
                 trace.append(Activity(event.start_ns(), event.end_ns(), shorten(name), with_host))

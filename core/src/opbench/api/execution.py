@@ -53,7 +53,8 @@ def execute(
             writer.add_jobs(planned.values())
         ledger = _Ledger(writer, rows, earlier.values(), on_result)
         events = chosen.run(
-            _groups(job for key, job in planned.items() if key not in rows), writer and writer.folder.absolute()
+            _groups(job for key, job in planned.items() if key not in rows),
+            writer.folder.absolute() if writer else None,
         )
         if isinstance(events, Generator):
             stack.enter_context(contextlib.closing(events))

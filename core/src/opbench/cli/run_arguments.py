@@ -7,7 +7,8 @@ _MAPPING_FLAGS = ("--op", "--config")
 
 def normalise(arguments: Sequence[str], flags: Collection[str]) -> list[str]:
     """Joins an unquoted mapping into one argument, and turns `--NAME VALUE` for an unknown flag into a key."""
-    rest, normal = list(arguments), []
+    rest = list(arguments)
+    normal: list[str] = []
     while rest:
         argument = rest.pop(0)
         flag, equals, value = argument.partition("=")

@@ -1,11 +1,16 @@
 """A unit of work as plain data, so that it can cross to another process or machine."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from attrs import field, frozen
 
 from opbench.model.result import Result, timestamp
 from opbench.model.settings import Mode, Settings
+
+
+def _texts(paths: Iterable[object]) -> tuple[str, ...]:
+    return tuple(map(str, paths))
 
 
 @frozen
@@ -15,7 +20,7 @@ class Source:
     loader: str
     args: dict[str, Any] = field(factory=dict)
     """Plain JSON values."""
-    files: tuple[str, ...] = field(default=(), converter=lambda paths: tuple(map(str, paths)))
+    files: tuple[str, ...] = field(default=(), converter=_texts)
     """Absolute paths. Loaders read files through these alone, since executors may move them."""
 
 

@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ _DEEPEST_NESTING = 32
 
 def read_document(path: Path) -> Any:
     """A file's content. YAML scalars stay text, since YAML reads `1e-6` as text and `no` as false."""
-    parsers = {".toml": tomllib.loads, ".json": _json, ".yaml": _yaml, ".yml": _yaml}
+    parsers: dict[str, Callable[[str], Any]] = {".toml": tomllib.loads, ".json": _json, ".yaml": _yaml, ".yml": _yaml}
     text = read_text(path, limit=_LARGEST_BYTES)
     parse = parsers.get(path.suffix.lower())
     if parse is None:

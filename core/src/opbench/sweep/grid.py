@@ -121,8 +121,8 @@ def _alternatives(op: OpInfo, key: Key, value: Any) -> list[Any]:
         several = any(isinstance(each, list | tuple) or "x" in str(each).lower() for each in value)
         return list(value) if several else [value]
     scalar = key.kind != "parameter" or op.params[key.name] is not None
-    if scalar and len(value) == 1 and _is_nested(value):
-        return list(value[0])
+    if scalar and len(value) == 1 and isinstance(only := value[0], list | tuple):
+        return list(only)
     return list(value)
 
 

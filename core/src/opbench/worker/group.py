@@ -2,17 +2,15 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from opbench.model.job import Job
+from opbench.model.keys import conditions
 from opbench.model.op import Implementation
 from opbench.model.result import Check, Result, Timing, Work
-from opbench.worker import precision, saved
+from opbench.worker import compilation, precision, saved
 from opbench.worker.calls import Call
 from opbench.worker.case import Case
 from opbench.worker.entrant import Announcer, Entrant, failure
@@ -44,9 +42,7 @@ class Group:
         self._work: Work | None = None
 
     def run(self) -> None:
-        if "torch._dynamo" in sys.modules:
-            # After eight shapes of one function, torch.compile would quietly run it eagerly.
-            torch.compiler.reset()
+        compilation.start_case(conditions(self._job))
         with self._own_turn():
             self._timed = self._problem(0)
             self._work = self._op.work(self._timed.case, self._timed.inputs) if self._op.work else None

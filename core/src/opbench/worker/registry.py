@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from attrs import evolve
+from attrs import evolve, frozen
 
 from opbench import plugins
 from opbench.errors import BadInput, OpbenchError, describe
@@ -15,6 +14,7 @@ from opbench.model.codec import from_data, to_json
 from opbench.model.job import Source
 from opbench.model.op import Implementation, Op
 from opbench.worker.case import Case
+from opbench.worker.compilation import build_compiled
 
 PLUGIN_LOADER = "plugin"
 
@@ -82,12 +82,13 @@ class Registry:
             plain = Implementation(op=op.name, backend="torch", build=ReferenceBuild(op.reference))
             known["torch", None] = supplied._replace(item=plain)
         if eager := known.get(("torch", None)):
-            build = functools.partial(_build_compiled, eager.item.build)
+            build = functools.partial(build_compiled, eager.item.build)
             compiled = evolve(eager.item, backend="torch-compile", build=build, by_default=False)
             known.setdefault(("torch-compile", None), eager._replace(item=compiled))
 
 
-class ReferenceBuild(NamedTuple):
+@frozen
+class ReferenceBuild:
     """The `build` of a `torch` backend that is just the op's reference."""
 
     reference: Callable[..., Any]
@@ -138,7 +139,3 @@ def _load(described: str) -> list[Supplied]:
 def _may_shadow(source: Source | None) -> bool:
     """A kernel file called softmax.py is not a second plugin claiming the op `softmax`."""
     return source is not None and source.loader != PLUGIN_LOADER
-
-
-def _build_compiled(build: Callable[[Case], Callable[..., Any]], case: Case) -> Callable[..., Any]:
-    return torch.compile(build(case), dynamic=False)

@@ -45,7 +45,7 @@ def sensitivities(
 
 class _Rounding(TorchDispatchMode):
     def __init__(self, nudged: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._nudged = nudged
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

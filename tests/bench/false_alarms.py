@@ -1,0 +1,66 @@
+"""Runs torch's own backends through the default check on every op, dtype and pass, over many seeds."""
+
+import os
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import click
+from attrs import evolve
+
+import opbench
+
+
+def first_cases(ops, backends, device):
+    """For each op, its first smoke case in every dtype and mode, as lists of the jobs that differ only in backend."""
+    names = [op.name for op in ops]
+    firsts = {}
+    for job in opbench.plan(names, backend=backends, preset="smoke", device=device, keys={"check_only": True}):
+        firsts.setdefault((job.op, job.backend), job)
+    return [
+        [
+            evolve(job, case={**job.case, "dtype": dtype} if dtype else job.case, mode=mode)
+            for backend in backends
+            if not (job := firsts[op.name, backend]).unsupported
+        ]
+        for op in ops
+        for dtype in op.dtypes or [None]
+        for mode in op.modes[:2]
+    ]
+
+
+def over_seeds(contests, seeds):
+    return [
+        evolve(job, settings=evolve(job.settings, seed=seed))
+        for jobs in contests
+        for seed in range(seeds)
+        for job in jobs
+    ]
+
+
+@click.command(help=__doc__)
+@click.option("--backend", default="torch,torch-compile", show_default=True)
+@click.option("--dataset", help="This dataset's ops, in place of those that are in none.")
+@click.option("--device")
+@click.option("--seeds", default=20, show_default=True)
+@click.option("--workers", default=4, show_default=True)
+def main(backend, dataset, device, seeds, workers):
+    os.environ["OPBENCH_LOCKS"] = "off"  # Nothing is timed, so workers may share the device.
+    ops = [op for op in opbench.catalogue().ops if (dataset in op.datasets if dataset else not op.datasets)]
+    contests = first_cases(ops, backend.split(","), device)
+
+    def run(share):
+        return opbench.execute(over_seeds(contests[share::workers], seeds), on_result=show_failure)
+
+    def show_failure(row):
+        if row.failed:
+            print(row.status, row.op, row.backend, row.mode, row.case, row.settings.seed, row.reason[:300], flush=True)
+
+    with ThreadPoolExecutor(workers) as pool:
+        rows = [row for rows in pool.map(run, range(workers)) for row in rows]
+    print(f"{len(ops)} ops on {rows[0].device}: {dict(Counter(row.status for row in rows))}")
+    sys.exit(opbench.exit_code(rows))
+
+
+if __name__ == "__main__":
+    main()
