@@ -1,18 +1,22 @@
 """Builds CUDA source into shared libraries, cached by content."""
 
+import contextlib
 import functools
 import hashlib
+import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from opbench import OpbenchError, Unsupported, cache_dir
+from opbench import BadInput, OpbenchError, Unsupported, cache_dir, write_text
 
 _FLAGS = ("-O3", "-std=c++17", "-lineinfo", "--shared", "-Xcompiler=-fPIC")
+_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CPATH", "CPLUS_INCLUDE_PATH")
 _FIRST_WITH_OWN_FEATURES = 9
 
 
@@ -40,21 +44,52 @@ def find_nvcc() -> str:
     raise Unsupported("nvcc was not found: install the CUDA toolkit, or set CUDA_HOME")
 
 
-def build_library(source: Path, arch: str, flags: Sequence[str] = ()) -> Library:
-    """Compiles one self-contained `.cu` file for `arch`, unless the same build is cached."""
-    command = [find_nvcc(), *_FLAGS, f"-arch={arch}", *flags]
-    version = subprocess.run([command[0], "--version"], capture_output=True, check=True).stdout
-    digest = hashlib.sha256(b"\0".join([version, *map(os.fsencode, command), source.read_bytes()])).hexdigest()
-    library = cache_dir("cuda") / f"{digest[:32]}.so"
-    if library.exists():
-        return Library(library, compiled=False)
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-        draft = Path(scratch) / library.name
-        done = subprocess.run(
-            [*command, "-o", draft, source.absolute()], capture_output=True, text=True, errors="replace"
-        )
-        if done.returncode:
+def build_library(source: Path, arch: str, flags: Sequence[str] = (), *, nvcc: str | None = None) -> Library:
+    """Compiles one `.cu` file for `arch`, unless the same build of it and of all its headers is cached."""
+    command = [_named_nvcc(nvcc) if nvcc else find_nvcc(), *_FLAGS, f"-arch={arch}", *flags]
+    source = source.absolute()
+    implicit = [os.environ.get(name, "") for name in _VARIABLES]
+    key = _digest(map(os.fsencode, [_version(command[0]), *command, *implicit, source.parent, source.read_bytes()]))
+    folder = cache_dir("cuda")
+    manifest = folder / f"{key}.json"
+    with contextlib.suppress(OSError, ValueError):
+        if (library := folder / _library_name(key, json.loads(manifest.read_bytes()))).exists():
+            return Library(library, compiled=False)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        draft, rule = Path(scratch) / "library.so", Path(scratch) / "library.d"
+        arguments = [*command, "-MMD", "-MF", str(rule), "-o", str(draft), str(source)]
+        done = subprocess.run(arguments, capture_output=True, text=True, errors="replace")
+        if done.returncode or not draft.exists():
             raise CompileError(f"nvcc failed:\n{(done.stderr + done.stdout).strip()}")
-        draft.replace(library)
+        # Libraries and objects named among the flags are inputs too.
+        inputs = [*_prerequisites(rule), *(flag for flag in flags if os.path.isfile(flag))]
+        library = draft.replace(folder / _library_name(key, inputs))
+    write_text(manifest, json.dumps(inputs))
     return Library(library, compiled=True)
+
+
+def _named_nvcc(name: str) -> str:
+    if found := shutil.which(os.path.expanduser(name)):
+        return os.path.abspath(found)
+    raise BadInput(f"there is no program {name}")
+
+
+@functools.cache
+def _version(nvcc: str) -> bytes:
+    return subprocess.run([nvcc, "--version"], capture_output=True).stdout
+
+
+def _prerequisites(rule: Path) -> list[str]:
+    """The files in a Makefile rule, in which a backslash continues a line or protects a space."""
+    text = os.fsdecode(rule.read_bytes()).partition(" : ")[2].replace("\\\n", " ")
+    names = (name.replace("\\ ", " ") for name in re.findall(r"(?:\\ |\S)+", text))
+    return [name for name in dict.fromkeys(names) if os.path.isfile(name)]
+
+
+def _library_name(key: str, inputs: Sequence[str]) -> str:
+    return f"{key}-{_digest(Path(name).read_bytes() for name in inputs)}.so"
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:24]

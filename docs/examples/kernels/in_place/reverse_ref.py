@@ -1,0 +1,2 @@
+def reference(values):
+    values.copy_(values.flip(0))

@@ -1,0 +1,2 @@
+def reference(values, total, N):
+    total[0] = values[:N].sum()

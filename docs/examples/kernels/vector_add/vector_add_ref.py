@@ -1,0 +1,2 @@
+def reference(A, B):
+    return A + B

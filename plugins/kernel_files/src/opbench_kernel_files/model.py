@@ -1,0 +1,126 @@
+"""Kernel files and what the user says about them, as plain data."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from attrs import field, frozen
+
+from opbench import Source
+
+Role = Literal["in", "out", "zeroed", "inout", "scratch"]
+ROLES: tuple[Role, ...] = get_args(Role)
+
+Form = Literal["signature", "setup", "challenge", "kernelbench"]
+"""Where a problem's inputs come from."""
+
+OWN_CASES = "file"
+"""The preset of a problem that holds the cases and tolerances that its files declare."""
+
+
+@frozen(kw_only=True)
+class Parameter:
+    """One parameter of an entry point."""
+
+    name: str
+    kind: Literal["buffer", "scalar", "stream"] | None = None
+    """`None` for a Python parameter whose annotation does not tell."""
+    type: str | None = None
+    """As declared, without qualifiers: `float*`."""
+    dtype: str | None = None
+    is_const: bool = False
+    optional: bool = False
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in (self.dtype or "")
+
+
+@frozen(kw_only=True)
+class Kernel:
+    """A kernel file, read but not run."""
+
+    path: Path
+    backend: str
+    entry: str
+    parameters: tuple[Parameter, ...] = ()
+    headers: tuple[Path, ...] = ()
+    """The files of the user's own that it includes."""
+    definitions: frozenset[str] = frozenset()
+    """The names that a Python file defines."""
+
+    @property
+    def is_python(self) -> bool:
+        return self.path.suffix.lower() == ".py"
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.path, *self.headers)
+
+
+@frozen(kw_only=True)
+class Build:
+    """How to compile. `None` leaves the choice to the toolchain."""
+
+    arch: str | None = None
+    nvcc: str | None = None
+    flags: tuple[str, ...] = ()
+
+
+@frozen(kw_only=True)
+class Buffers:
+    """What a signature cannot say. Values are expressions over the sizes, such as `M,K`."""
+
+    shapes: dict[str, str] = field(factory=dict)
+    roles: dict[str, Role] = field(factory=dict)
+    ranges: dict[str, str] = field(factory=dict)
+    length: int = 0
+    """The elements in every buffer that has no shape; 0 to guess."""
+
+
+@frozen(kw_only=True)
+class ProblemSpec:
+    """The arguments of the source of an op that is made from files."""
+
+    name: str
+    form: Form
+    parameters: tuple[Parameter, ...] = ()
+    buffers: Buffers = Buffers()
+    typed_keys: tuple[str, ...] = ()
+    """The keys that the user gave, for a `setup` that does not name those it takes."""
+    tf32: bool = False
+
+
+@frozen(kw_only=True)
+class KernelSpec:
+    """The arguments of the source of a kernel file."""
+
+    op: str
+    backend: str
+    candidate: str | None = None
+    entry: str = "solve"
+    form: Form | None = None
+    """That of the op, if it too was made from files."""
+    buffers: Buffers = Buffers()
+    bind: dict[str, str] = field(factory=dict)
+    build: Build = Build()
+    op_sources: tuple[Source, ...] = ()
+    """Where to find an op that is not installed, to learn the shapes of its results."""
+
+
+@frozen(kw_only=True)
+class Findings:
+    """What a sanitizer or profiler had to say."""
+
+    verdict: Literal["clean", "faulty", "unavailable"]
+    lines: tuple[str, ...]
+    details: dict[str, Any] = field(factory=dict)
+
+
+def source_hash(files: Iterable[Path | str]) -> str:
+    """The SHA-256 of the files' bytes in a row: for one file, what `sha256sum` prints."""
+    digest = hashlib.sha256()
+    for path in files:
+        digest.update(Path(path).read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,79 @@
+"""What became of a request, as far as it got."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from attrs import define, field
+
+from opbench import Result, RunInfo, exit_code
+from opbench_kernel_files.bounds import Bound, bound_of
+from opbench_kernel_files.model import Findings, Kernel
+from opbench_kernel_files.planning import Plan
+from opbench_kernel_files.references import ReferenceFile
+from opbench_kernel_files.request import Request
+
+_GROUPS = ("inputs.", "outputs.", "scratch.")
+
+
+class Compiled(NamedTuple):
+    arch: str | None
+    fresh: bool
+    """False if the build came from the cache."""
+    error: str | None = None
+
+
+@define
+class Outcome:
+    """The mappings are by a kernel's `candidate` name."""
+
+    request: Request
+    kernels: dict[str, Kernel] = field(factory=dict)
+    reference: ReferenceFile | None = None
+    compiled: dict[str, Compiled] = field(factory=dict)
+    plan: Plan | None = None
+    rows: list[Result] = field(factory=list)
+    folder: Path | None = None
+    info: RunInfo = field(factory=RunInfo)
+    sanitized: dict[str, Findings] = field(factory=dict)
+    profiled: dict[str, Findings] = field(factory=dict)
+    command: str | None = None
+
+    def rows_of(self, name: str) -> list[Result]:
+        return [row for row in self.rows if row.candidate == name]
+
+    def main_row(self, name: str) -> Result | None:
+        """The row that stands for a file: its first failure, or else its last case that ran."""
+        rows = self.rows_of(name)
+        ran = [row for row in rows if row.status == "ok"]
+        return next(iter([*(row for row in rows if row.failed), *reversed(ran), *rows]), None)
+
+    def baseline_of(self, row: Result) -> Result | None:
+        rivals = (each for each in self.rows if each.candidate is None and each.backend == row.baseline)
+        contest = (row.case, row.mode, row.device, row.settings, row.label)
+        return next(
+            (each for each in rivals if (each.case, each.mode, each.device, each.settings, each.label) == contest), None
+        )
+
+    def bound(self, row: Result) -> Bound | None:
+        return bound_of(row, self.info.peaks(row))
+
+    @property
+    def exit_code(self) -> int:
+        """The kernels decide it: a rival's failure is not theirs."""
+        own = [row for name in self.kernels for row in self.rows_of(name)]
+        failed = [row for row in own if row.failed]
+        tools = {each.verdict for each in (*self.sanitized.values(), *self.profiled.values())}
+        if "faulty" in tools or any(each.error for each in self.compiled.values()):
+            return 1
+        if failed:
+            return 2 if all(row.status == "error" and "reference_failed" in row.flags for row in failed) else 1
+        if self.request.compile_only:
+            return 0
+        return max(exit_code(self.rows_of(name)) for name in self.kernels) or (4 if "unavailable" in tools else 0)
+
+
+def plain_names(text: str) -> str:
+    """A message without the groups that the op keeps its buffers in."""
+    for group in _GROUPS:
+        text = text.removeprefix(group).replace(f"argument {group}", "argument ")
+    return text.replace("which the op does not declare in `mutates`", "which is an input")

@@ -1,0 +1,184 @@
+"""From a request to jobs."""
+
+import difflib
+import os
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from attrs import evolve, frozen
+
+import opbench
+from opbench import BadInput, Job, OpInfo, Source
+from opbench_kernel_files import python_text, references, sources
+from opbench_kernel_files.model import OWN_CASES, Form, Kernel, KernelSpec, ProblemSpec
+from opbench_kernel_files.references import ReferenceFile
+from opbench_kernel_files.request import Request
+from opbench_kernel_files.toolchain import toolchain_for
+
+PYTHON_BACKENDS = ("triton", "tilelang", "python")
+_OTHER_TOLERANCE = {"atol": 1e-4, "rtol": 1e-3}
+"""For when only one of the two is given."""
+_LIKE_A_FLAG = 0.8
+
+
+@frozen(kw_only=True)
+class Plan:
+    kernels: dict[str, Kernel]
+    """By the name that their rows have as `candidate`."""
+    reference: ReferenceFile | None
+    form: Form | None
+    jobs: list[Job]
+
+
+def read_kernels(request: Request) -> dict[str, Kernel]:
+    entries = sources.entries_against(request.against) if request.against else python_text.ENTRIES
+    paths = list(dict.fromkeys(map(sources.existing, request.files)))
+    kernels = [_with_backend(sources.read_kernel(path, entries), request.backend) for path in paths]
+    root = os.path.commonpath([path.parent for path in paths])
+    return {os.path.relpath(kernel.path, root): kernel for kernel in kernels}
+
+
+def find_reference(request: Request, kernels: Sequence[Kernel]) -> ReferenceFile | None:
+    if request.ref:
+        return references.read_reference(sources.existing(request.ref), kernels[0])
+    return None if request.no_ref or request.against else references.discover(kernels)
+
+
+def plan(request: Request, kernels: dict[str, Kernel], reference: ReferenceFile | None, flags: Collection[str]) -> Plan:
+    keys, defaults = dict(request.keys), {f"bench.{name}": value for name, value in request.settings.items()}
+    known: list[Source] = []
+    form = None
+    if request.against:
+        op = opbench.catalogue(plugin=request.plugin).op(request.against)
+        name, rivals = op.name, request.rivals or [each.name for each in op.backends if each.by_default]
+        defaults |= _dtype_of_signature(op, list(kernels.values()))
+        op_sources = (op.source,) if op.source else ()
+    else:
+        form, name, problem = _problem(request, list(kernels.values()), reference)
+        known, rivals, op_sources = [problem], ["torch"] if reference else [], ()
+    _refuse_unused_flags(request, form, kernels.values())
+    for candidate, kernel in kernels.items():
+        spec = KernelSpec(
+            op=name,
+            backend=kernel.backend,
+            candidate=candidate,
+            entry=kernel.entry,
+            form=form,
+            buffers=request.buffers,
+            bind=request.bind,
+            build=request.build,
+            op_sources=op_sources,
+        )
+        known.append(sources.implementation_source(kernel, spec))
+    try:
+        jobs = opbench.plan(
+            name,
+            keys=keys,
+            config=defaults,
+            backend=[*rivals, *(kernel.backend for kernel in kernels.values())],
+            mode=request.mode,
+            preset=OWN_CASES if form else request.preset,
+            device=request.device,
+            plugin=request.plugin,
+            sources=known,
+        )
+    except BadInput as error:
+        raise _about_flags(error, keys, flags, form) from None
+    asked = {*request.rivals, *([] if request.against else rivals)}
+    wanted = [
+        _with_both_tolerances(job)
+        for job in jobs
+        if job.candidate in kernels or job.backend in asked or (job.backend in rivals and not job.unsupported)
+    ]
+    return Plan(kernels=kernels, reference=reference, form=form, jobs=_without_needless_checks(wanted, kernels))
+
+
+def _with_backend(kernel: Kernel, backend: str) -> Kernel:
+    offered = PYTHON_BACKENDS if kernel.is_python else toolchain_for(kernel.path).backends
+    if backend not in ("auto", *offered):
+        raise BadInput.unknown(f"backend for {kernel.path.name}", backend, ("auto", *offered))
+    # What a Python file imports is a fact, whatever the flag calls it.
+    return kernel if backend == "auto" or kernel.is_python else evolve(kernel, backend=backend)
+
+
+def _problem(request: Request, kernels: Sequence[Kernel], reference: ReferenceFile | None) -> tuple[Form, str, Source]:
+    models = [each for each in kernels if each.entry == "ModelNew"]
+    if models and len(models) < len(kernels):
+        raise BadInput(f"{models[0].path.name} is a KernelBench solution, and can run only beside others")
+    files = [reference.path] if reference else []
+    first = next((each for each in kernels if "setup" in each.definitions), None)
+    first = first or next((each for each in kernels if not each.is_python), kernels[0])
+    form: Form
+    if reference and reference.kind != "function":
+        form = reference.kind
+    elif models:
+        raise BadInput(f"{first.path.name} needs its problem: give --ref FILE, with `Model` and `get_inputs`")
+    elif not first.is_python:
+        form = "signature"
+    elif "setup" in first.definitions:
+        form, files = "setup", [first.path, *files]
+    else:
+        raise BadInput(f"{first.path} has no `setup` to make its inputs: define one, or give --against OP")
+    named = reference.path if reference else first.path
+    name = named.parent.name if named.stem in ("ref", "challenge") else named.stem.removesuffix("_ref")
+    spec = ProblemSpec(
+        name=(name := name.replace(",", "_").strip() or "kernel"),
+        form=form,
+        parameters=first.parameters if form == "signature" else (),
+        buffers=request.buffers,
+        typed_keys=tuple(request.keys) if form == "setup" else (),
+        tf32=[str(each).lower() for each in request.keys.get("dtype", ())] == ["tf32"],
+    )
+    return form, name, sources.problem_source(spec, files)
+
+
+def _refuse_unused_flags(request: Request, form: Form | None, kernels: Collection[Kernel]) -> None:
+    buffers = request.buffers
+    applies = {
+        "--shape": (buffers.shapes, form in ("signature", None)),
+        "--range": (buffers.ranges, form == "signature"),
+        "--role": (buffers.roles, form != "kernelbench"),
+        "--bind": (request.bind, form in ("signature", "setup", None)),
+    }
+    if flag := next((flag for flag, (given, used) in applies.items() if given and not used), None):
+        origin = {None: "the op", "setup": "setup"}.get(form, "the reference file")
+        raise BadInput(f"{flag} has no use here, since {origin} makes the inputs")
+    if buffers.length and form != "signature":
+        opbench.log.warning("--ptr-size has no effect here, since the shapes are known")
+    taken = [each.name for kernel in kernels for each in kernel.parameters]
+    for name in (*request.bind, *(buffers.shapes if form is None else ())):
+        if name not in taken:
+            raise BadInput.unknown("parameter of the kernel", name, taken)
+
+
+def _dtype_of_signature(op: OpInfo, kernels: Sequence[Kernel]) -> dict[str, Any]:
+    pointers = [each.dtype for kernel in kernels for each in kernel.parameters if each.kind == "buffer"]
+    return next(({"dtype": dtype} for dtype in pointers if dtype in op.dtypes), {})
+
+
+def _about_flags(error: BadInput, keys: Collection[str], flags: Collection[str], form: Form | None) -> BadInput:
+    """The core speaks of keys, and most were typed as flags."""
+    typed = next((key for key in keys if f"unknown key {key!r}" in str(error)), None)
+    if typed is None:
+        return error
+    flag = f"--{typed.removeprefix('arg_')}"
+    if near := difflib.get_close_matches(flag, set(flags) - {flag}, n=1, cutoff=_LIKE_A_FLAG):
+        return BadInput(f"{flag} is neither a flag nor a size that the kernel takes; did you mean {near[0]}?")
+    if form == "challenge":
+        return BadInput(f"{flag} cannot be set: the challenge fixes the sizes, and --test chooses among its cases")
+    return BadInput(f"{flag} is neither a flag nor a size that the kernel takes;{str(error).partition(';')[2]}")
+
+
+def _with_both_tolerances(job: Job) -> Job:
+    given = {name: value for name in _OTHER_TOLERANCE if (value := getattr(job.settings, name)) is not None}
+    return evolve(job, settings=evolve(job.settings, **_OTHER_TOLERANCE | given)) if given else job
+
+
+def _without_needless_checks(jobs: Sequence[Job], kernels: Collection[str]) -> list[Job]:
+    """A case that is timed is checked too, and a challenge's reference need not be checked against itself."""
+    timed = [job.case for job in jobs if not job.settings.check_only]
+    return [
+        job
+        for job in jobs
+        if not (timed and job.settings.check_only) or (job.candidate in kernels and job.case not in timed)
+    ]

@@ -1,0 +1,161 @@
+"""The printed report: the table of rows, a verdict for each file, and the command that repeats the run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import click
+from attrs import evolve
+
+from opbench import Result, format_case, format_time, print_table, printable
+from opbench_kernel_files.model import Kernel, source_hash
+from opbench_kernel_files.outcome import Outcome, plain_names
+
+_HASH_DIGITS = 12
+_LABEL_WIDTH = 11
+_ROLES = {"in": "input", "out": "output", "zeroed": "output, starts at zero", "inout": "output", "scratch": "scratch"}
+
+Line = tuple[str, str]
+
+
+def print_report(outcome: Outcome) -> None:
+    if outcome.rows:
+        print_table([_for_table(outcome, row) for row in outcome.rows])
+    for name, kernel in outcome.kernels.items():
+        click.echo()
+        click.secho(printable(f"{kernel.path}"), bold=True)
+        _print([("source", f"{kernel.backend}, sha256 {source_hash(kernel.files)[:_HASH_DIGITS]}")])
+        row = outcome.main_row(name)
+        _print(list(_verdict(outcome, name, row) if row else _compilation(outcome, name, kernel)))
+    click.echo()
+    if outcome.folder:
+        click.echo(printable(f"The rows are in {outcome.folder}."))
+    click.echo(printable(f"To repeat this run:\n{outcome.command}"))
+
+
+def _print(lines: Sequence[Line]) -> None:
+    for label, text in lines:
+        indented = printable(text).replace("\n", "\n" + " " * (2 + _LABEL_WIDTH))
+        click.echo(f"  {label:<{_LABEL_WIDTH}}{indented}")
+
+
+def _for_table(outcome: Outcome, row: Result) -> Result:
+    """The row with its file's hash. Only the first line of a reason: the verdict has all of it."""
+    kernel = outcome.kernels.get(row.candidate or "")
+    candidate = f"{row.candidate} #{source_hash(kernel.files)[:8]}" if kernel else row.candidate
+    reason = row.reason and plain_names(row.reason)
+    if kernel and reason and row is outcome.main_row(row.candidate or "") and "\n" in reason:
+        reason = f"{reason.splitlines()[0]} …"
+    return evolve(row, candidate=candidate, reason=reason)
+
+
+def _compilation(outcome: Outcome, name: str, kernel: Kernel) -> Iterator[Line]:
+    declared = (f"{'const ' * each.is_const}{each.type or ''} {each.name}".strip() for each in kernel.parameters)
+    yield "entry", f"{kernel.entry}({', '.join(declared)})"
+    compiled = outcome.compiled[name]
+    if compiled.error:
+        yield "FAILED", compiled.error
+    elif kernel.is_python:
+        yield "build", "its syntax is valid; its kernels compile only when they are called"
+    else:
+        yield "build", f"{'compiled' if compiled.fresh else 'already compiled'} for {compiled.arch}"
+    yield "check", "correctness was NOT checked: nothing ran"
+
+
+def _verdict(outcome: Outcome, name: str, row: Result) -> Iterator[Line]:
+    request, rows = outcome.request, outcome.rows_of(name)
+    truth = f"the op {row.op}" if request.against else outcome.reference.path if outcome.reference else "none"
+    yield "reference", str(truth)
+    built = ""
+    if "compiled" in row.extra:
+        fresh = any(each.extra.get("compiled") for each in rows)
+        built = f", {'compiled' if fresh else 'cached build'} for {row.extra['arch']}"
+    yield "device", f"{row.device}{built}"
+    yield "case", f"{format_case(row.case)} {row.mode}".strip() + (f" (1 of {len(rows)})" if rows[1:] else "")
+    if buffers := [each for each in row.extra.get("arguments", ()) if "shape" in each]:
+        lines = [f"{each['name']}: {each['type'][7:-1]} {each['shape']}, {_ROLES[each['role']]}" for each in buffers]
+        if row.extra["lengths_guessed"]:
+            lines.append("(lengths that no --shape gives come from --ptr-size, or are guessed from the sizes)")
+        yield "buffers", "\n".join(lines)
+    yield from _check(row, rows)
+    yield from _previews(row)
+    if row.status != "ok":
+        yield from (("hint", hint) for hint in _hints(outcome, row))
+    else:
+        yield from _speed(outcome, row)
+    for label, findings in (("sanitizer", outcome.sanitized), ("profile", outcome.profiled)):
+        if name in findings:
+            yield label, "\n".join(findings[name].lines)
+
+
+def _check(row: Result, rows: Sequence[Result]) -> Iterator[Line]:
+    check, settings = row.check, row.settings
+    if row.status != "ok":
+        yield "FAILED" if row.failed else "not run", f"{row.status}: {plain_names(row.reason or '')}"
+    elif check is None:
+        yield "check", "correctness was NOT checked: there is no reference (see --ref)"
+    else:
+        passed = sum(each.correct for each in rows)
+        rule = "the automatic tolerance" if settings.atol is None else f"atol={settings.atol:g} rtol={settings.rtol:g}"
+        yield (
+            "check",
+            f"passed {f'all {passed} cases' if passed == len(rows) > 1 else _cases(passed, rows)}, with {rule}",
+        )
+    if check:
+        errors = {"max": check.max_abs_error, "mean": check.mean_abs_error, "mean relative": check.mean_rel_error}
+        if known := [f"{name} {value:.3g}" for name, value in errors.items() if value is not None]:
+            yield "error", ", ".join(known)
+
+
+def _cases(passed: int, rows: Sequence[Result]) -> str:
+    return f"{passed} of {len(rows)} cases" if rows[1:] else "at these sizes alone (a list such as --N=1,257 sweeps)"
+
+
+def _previews(row: Result) -> Iterator[Line]:
+    preview = row.extra.get("preview", {})
+    if preview and row.check is None and row.status == "ok":
+        yield "before", _values(preview["before"])
+    if preview.get("after"):
+        yield "after", _values(preview["after"])
+
+
+def _values(tensors: Mapping[str, Sequence[Any]]) -> str:
+    def spelled(value: Any) -> str:
+        return f"{value:.5g}" if isinstance(value, float) else "not finite" if value is None else str(value)
+
+    return "\n".join(f"{name}: {', '.join(map(spelled, values))}" for name, values in tensors.items())
+
+
+def _speed(outcome: Outcome, row: Result) -> Iterator[Line]:
+    if row.timing is None:
+        yield "time", f"none: {', '.join(row.flags)}"
+        return
+    yield "time", _latency(row)
+    if (baseline := outcome.baseline_of(row)) and baseline.timing:
+        yield "baseline", f"{_latency(baseline)}; speedup {row.metrics.get('speedup', 0):.2f}×"
+    if bound := outcome.bound(row):
+        yield "limit", f"{bound.kind}-bound: {bound.evidence}\n{bound.advice}"
+    else:
+        yield "limit", "unknown without the work counts and the device's peaks"
+
+
+def _latency(row: Result) -> str:
+    assert row.timing is not None
+    timing = row.timing
+    figures = {"median": timing.median_us, "mean": timing.mean_us, "min": timing.min_us, "max": timing.max_us}
+    rate = f", {row.metrics['gbps']:,.1f} GB/s" if "gbps" in row.metrics else ""
+    return ", ".join(f"{name} {format_time(value)}" for name, value in figures.items()) + rate
+
+
+def _hints(outcome: Outcome, row: Result) -> Iterator[str]:
+    reason, form = row.reason or "", outcome.plan and outcome.plan.form
+    if row.status in ("mismatch", "crash") and "reference_failed" not in row.flags:
+        tool = "" if outcome.request.sanitize or row.platform != "nvidia" else ": --sanitize does"
+        yield f"look for memory, race and synchronisation bugs{tool}"
+    if row.status == "rejected" and "changed its argument" in reason and form:
+        yield "if it is meant to be written, say so with --role NAME=inout or --role NAME=scratch"
+    elif form == "signature" and row.extra.get("lengths_guessed", True) and "nvcc failed" not in reason:
+        yield "if a buffer's guessed length is wrong, give its shape, as in --shape A=M,K"
+    if row.status == "mismatch" and "RMS error" in reason:
+        yield "if it multiplies in TF32 on purpose, give --dtype=tf32; otherwise --atol and --rtol set the tolerance"
+    if row.status == "mismatch" and not form and "nan for" in reason:
+        yield "if it adds to its output, give --role NAME=zeroed"

@@ -1,0 +1,168 @@
+"""The JSON of `--json-out`. docs/kernel.md describes each key."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from opbench import Result, to_json, write_text
+from opbench_kernel_files.bounds import buffer_bytes
+from opbench_kernel_files.model import Findings, Kernel, source_hash
+from opbench_kernel_files.outcome import Outcome, plain_names
+
+FORMAT = 1
+
+_ERRORS = ("max_abs_error", "max_rel_error", "mean_abs_error", "mean_rel_error", "bad_count", "first_bad_index")
+_UNCHECKED = {"checked": False, "passed": None, "atol": None, "rtol": None, "output_tensor_count": 0}
+_UNKNOWN = {
+    **dict.fromkeys(("solution_file", "cu_file", "source_sha256", "backend", "compiled", "mode")),
+    **dict.fromkeys(("warmup", "repeat", "seed", "gpu_index", "gpu_name", "arch", "ptr_elems", "total_ptr_bytes")),
+    **dict.fromkeys(("kernel", "reference", "speedup_vs_reference", "bound", "preview", "sanitizer", "profile")),
+}
+_BLANK: dict[str, Any] = {
+    **_UNKNOWN,
+    "ref_file": "",
+    "has_reference": False,
+    "dims": {},
+    "ptr_size_override": 0,
+    "correctness": _UNCHECKED | dict.fromkeys(("output", *_ERRORS)),
+    "signature": [],
+}
+
+
+def write_summary(path: Path, document: Mapping[str, Any]) -> None:
+    write_text(path, to_json(document, indent=2) + "\n")
+
+
+def summarise(outcome: Outcome) -> dict[str, Any]:
+    """The first file's main row, with every row of every file under `results`."""
+    results = [_entry(outcome, name, row) for name in outcome.kernels for row in outcome.rows_of(name) or [None]]
+    first = next(iter(outcome.kernels))
+    whole = {"exit_code": outcome.exit_code, "command": outcome.command, "results": results}
+    folder = outcome.folder and str(outcome.folder.absolute())
+    return {"format": FORMAT, **_entry(outcome, first, outcome.main_row(first)), "run_folder": folder, **whole}
+
+
+def failure(message: str, exit_code: int | None, outcome: Outcome | None = None) -> dict[str, Any]:
+    """For a run that has no rows to show: every key, with what was known by then."""
+    known = _entry(outcome, next(iter(outcome.kernels)), None) if outcome and outcome.kernels else _BLANK
+    status = "unsupported" if exit_code == 3 else "error"
+    ending = {"run_folder": None, "exit_code": exit_code, "command": None, "results": []}
+    return {"format": FORMAT, **known, "status": status, "error": message, **ending}
+
+
+def _entry(outcome: Outcome, name: str, row: Result | None) -> dict[str, Any]:
+    kernel, request, compiled = outcome.kernels[name], outcome.request, outcome.compiled.get(name)
+    jobs = [job for job in outcome.plan.jobs if job.candidate == name] if outcome.plan else []
+    entry = _BLANK | {
+        "solution_file": str(kernel.path),
+        "cu_file": str(kernel.path),
+        "backend": _backend(kernel, request.backend),
+        "source_sha256": source_hash(kernel.files),
+        "ref_file": str(outcome.reference.path) if outcome.reference else "",
+        "has_reference": bool(outcome.reference or request.against),
+        "ptr_size_override": request.buffers.length,
+        "signature": [{"type": each.type, "name": each.name, "is_const": each.is_const} for each in kernel.parameters],
+        "status": "error" if compiled and compiled.error else "ok",
+        "error": compiled and compiled.error,
+    }
+    if compiled and not kernel.is_python:
+        entry |= {"arch": compiled.arch, "compiled": compiled.fresh}
+    if planned := row or next(reversed(jobs), None):
+        settings = planned.settings
+        entry |= {"dims": _sizes(planned.case), "warmup": settings.warmup, "repeat": settings.repeat}
+        entry |= {"seed": settings.seed, "mode": planned.mode}
+    if row is None:
+        return entry
+    if row is outcome.main_row(name):
+        entry |= {"sanitizer": _found(outcome.sanitized.get(name)), "profile": _found(outcome.profiled.get(name))}
+    device_id = next(job.device_ids[0] for job in jobs if job.device == row.device)
+    return entry | _measured(outcome, kernel, row) | {"gpu_index": int(device_id.partition(":")[2] or 0)}
+
+
+def _measured(outcome: Outcome, kernel: Kernel, row: Result) -> dict[str, Any]:
+    baseline = outcome.baseline_of(row)
+    # A crash takes its row's facts with it, and the reference was given the same arguments.
+    described = row if "arguments" in row.extra or baseline is None else baseline
+    arguments = described.extra.get("arguments", [])
+    lengths = [math.prod(each["shape"]) for each in arguments if "shape" in each]
+    total = buffer_bytes(described) or (row.work and row.work.moved_bytes)
+    own, theirs = _latency(row, total), baseline and _latency(baseline, total)
+    bound = outcome.bound(row)
+    measured = {
+        "status": row.status,
+        "error": row.reason and plain_names(row.reason),
+        "gpu_name": row.device,
+        "arch": row.extra.get("arch") or outcome.request.build.arch or _device_arch(outcome, row),
+        "compiled": row.extra.get("compiled"),
+        "correctness": _correctness(row, sum(each.get("role") in ("out", "zeroed", "inout") for each in arguments)),
+        "kernel": own,
+        "reference": theirs if row.status == "ok" else None,
+        "speedup_vs_reference": theirs["average_ms"] / own["average_ms"] if own and theirs else None,
+        "ptr_elems": (sum if kernel.is_python else max)(lengths) if lengths else None,
+        "total_ptr_bytes": total,
+        "bound": bound and bound.kind,
+        "preview": row.extra.get("preview"),
+    }
+    if row.timing and row.settings.repeat is None:
+        measured["repeat"] = len(row.timing.samples_us)
+    if "test" in row.case and arguments:
+        measured["dims"] = {each["name"]: each["value"] for each in arguments if "value" in each}
+        measured["test"] = row.case["test"]
+    if kernel.is_python and arguments:
+        measured["signature"] = [
+            {"type": each["type"], "name": each["name"], "is_const": each.get("role", "in") == "in"}
+            for each in arguments
+        ]
+    return measured
+
+
+def _correctness(row: Result, outputs: int) -> dict[str, Any]:
+    check = row.check
+    if check is None and row.status != "rejected":
+        return {**_BLANK["correctness"], "output_tensor_count": outputs}
+    return {
+        "checked": True,
+        "passed": row.correct,
+        "atol": row.settings.atol,
+        "rtol": row.settings.rtol,
+        "output_tensor_count": outputs or 1,
+        "output": check and check.output and plain_names(check.output),
+        **{name: getattr(check, name, None) for name in _ERRORS},
+    }
+
+
+def _latency(row: Result, size: int | None) -> dict[str, Any] | None:
+    timing = row.timing
+    if timing is None or not timing.mean_us:
+        return None
+    times = {
+        "average_ms": timing.mean_us,
+        "median_ms": timing.median_us,
+        "min_ms": timing.min_us,
+        "max_ms": timing.max_us,
+    }
+    moved = (row.work and row.work.moved_bytes) or size
+    return {
+        **{name: None if value is None else value / 1000 for name, value in times.items()},
+        "bandwidth_gbps_rough": moved / timing.mean_us / 1000 if moved else None,
+    }
+
+
+def _backend(kernel: Kernel, flag: str) -> str:
+    """Readers of this JSON know every Python file as `triton`."""
+    return kernel.backend if not kernel.is_python else "triton" if flag == "auto" else flag
+
+
+def _device_arch(outcome: Outcome, row: Result) -> str | None:
+    devices = (each.device for each in outcome.info.environments if each.device.name == row.device)
+    capability = next((each.details.get("capability") for each in devices), None)
+    return f"sm_{capability.replace('.', '')}" if capability and row.platform == "nvidia" else None
+
+
+def _found(findings: Findings | None) -> dict[str, Any] | None:
+    return findings and {"verdict": findings.verdict, "summary": list(findings.lines), **findings.details}
+
+
+def _sizes(case: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in case.items() if name != "dtype" and value is not None}

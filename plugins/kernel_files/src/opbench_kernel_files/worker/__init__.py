@@ -1,0 +1,1 @@
+"""The loaders, which run in workers and may import torch."""

@@ -1,0 +1,163 @@
+"""A file's entry point as the callable of an implementation."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from opbench import BadInput, Case, Rejected, Unsupported, registry, torch_dtype
+from opbench_kernel_files import expressions
+from opbench_kernel_files.model import KernelSpec, Parameter
+from opbench_kernel_files.worker import buffers
+from opbench_kernel_files.worker.binding import Binding, bind_by_name, bind_by_position, refuse_misfits
+from opbench_kernel_files.worker.problems import ungrouped
+
+BACKWARD = "solve_backward"
+
+
+class Entry(NamedTuple):
+    """A function that takes its parameters as keywords."""
+
+    function: Callable[..., Any]
+    parameters: tuple[Parameter, ...]
+    takes_any: bool = False
+    """True if it has `**kwargs`, which then get the inputs that nothing else takes."""
+
+
+def callable_for(entry: Entry, backward: Entry | None, case: Case, spec: KernelSpec) -> Callable[..., Any]:
+    if spec.form:
+        return _OnProblem(entry, case, spec)
+    return _OnOp(entry, backward, case, spec)
+
+
+def _bound(entry: Entry, inputs: Mapping[str, Any], case: Mapping[str, Any], spec: KernelSpec) -> Binding:
+    if spec.form == "challenge" and not entry.takes_any:
+        binding = bind_by_position(entry.parameters, inputs)
+    else:
+        binding = bind_by_name(entry.parameters, inputs, case, spec)
+    if entry.takes_any:
+        binding.inputs.update({name: name for name in inputs if name not in binding.inputs.values()})
+    refuse_misfits(entry.parameters, binding.arguments(inputs))
+    return binding
+
+
+class _OnProblem:
+    """For an op made from files, whose inputs include the buffers to write."""
+
+    def __init__(self, entry: Entry, case: Case, spec: KernelSpec) -> None:
+        self._entry, self._case, self._spec = entry, case, spec
+        self._binding: Binding | None = None
+
+    def __call__(self, **groups: Any) -> Any:
+        inputs = ungrouped(**groups)
+        if self._binding is None:
+            return self._first_call(inputs, groups["outputs"])
+        result = self._entry.function(**self._binding.arguments(inputs))
+        return None if groups["outputs"] else result
+
+    def _first_call(self, inputs: dict[str, Any], outputs: Mapping[str, Any]) -> Any:
+        try:
+            self._binding = _bound(self._entry, inputs, self._case, self._spec)
+        except Unsupported as misfit:  # There is no other case that might fit.
+            raise BadInput(str(misfit)) from None
+        before = buffers.preview(inputs)
+        result = self._entry.function(**self._binding.arguments(inputs))
+        written = outputs or {f"output{index or ''}": each for index, each in enumerate(tree_leaves(result))}
+        self._case.record("preview", {"before": before, "after": buffers.preview(written)})
+        return None if outputs else result
+
+
+class _OnOp:
+    """For an op that returns its results. A kernel that writes into buffers is given some, between guard bands."""
+
+    def __init__(self, entry: Entry, backward: Entry | None, case: Case, spec: KernelSpec) -> None:
+        self._entry, self._backward, self._case, self._spec = entry, backward, case, spec
+        self._binding: Binding | None = None
+        self._backward_binding: Binding | None = None
+        self._outputs: dict[str, torch.Tensor] = {}
+
+    def __call__(self, **inputs: Any) -> Any:
+        if self._binding is None:
+            self._first_call(inputs)
+        assert self._binding is not None
+        arguments = self._binding.arguments(inputs)
+        if self._backward and self._case.mode != "fwd":
+            return _WithBackward.apply(self, tuple(arguments), *arguments.values())
+        return self.forward(arguments)
+
+    def forward(self, arguments: Mapping[str, Any]) -> Any:
+        for name, output in self._outputs.items():
+            if self._spec.buffers.roles.get(name) == "zeroed":
+                output.zero_()  # Timed, since the op's other backends start from nothing too.
+        result = self._entry.function(**arguments, **self._outputs)
+        if not self._outputs:
+            return result
+        written = tuple(output.detach() for output in self._outputs.values())
+        return written[0] if len(written) == 1 else written
+
+    def backward(self, arguments: Mapping[str, Any], incoming: tuple[torch.Tensor, ...]) -> dict[str, torch.Tensor]:
+        """`solve_backward` takes `solve`'s arguments by name, and their gradients as `grad_NAME`."""
+        assert self._backward is not None
+        gradients = {
+            name: (torch.zeros_like if self._spec.buffers.roles.get(f"grad_{name}") == "zeroed" else torch.empty_like)(
+                each
+            )
+            for name, each in buffers.tensors_of(arguments).items()
+            if each.requires_grad
+        }
+        flowing = {name: each.contiguous() for name, each in zip(self._outputs or ["out"], incoming, strict=False)}
+        known = {**arguments, **self._outputs, **{f"grad_{name}": each for name, each in (flowing | gradients).items()}}
+        if self._backward_binding is None:
+            taken = [each for each in self._backward.parameters if each.kind != "stream" and not each.optional]
+            if strangers := [each.name for each in taken if each.name not in {*known, *self._case, *self._spec.bind}]:
+                raise BadInput(f"{BACKWARD} takes an {BadInput.unknown('parameter', strangers[0], known)}")
+            self._backward_binding = _bound(self._backward, known, self._case, self._spec)
+        self._backward.function(**self._backward_binding.arguments(known))
+        return gradients
+
+    def _first_call(self, inputs: dict[str, Any]) -> None:
+        binding = _bound(self._entry, inputs, self._case, self._spec)
+        if binding.outputs and self._case.mode != "fwd" and not self._backward:
+            raise Unsupported(f"the file has no backward pass: define {BACKWARD}, or return a differentiable result")
+        if binding.outputs:
+            self._outputs = buffers.with_guards(self._blank(binding.outputs, inputs), self._case.device)
+            refuse_misfits(self._entry.parameters, self._outputs)
+            bands = {name: buffers.guard_bands(each) for name, each in self._outputs.items()}
+            self.forward(binding.arguments(buffers.copies_of(inputs)))
+            for name, output in self._outputs.items():
+                if not torch.equal(buffers.guard_bands(output), bands[name]):
+                    raise Rejected(f"the call wrote outside its argument {name}")
+        self._binding = binding
+
+    def _blank(self, names: tuple[str, ...], inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
+        shapes = self._spec.buffers.shapes
+        if all(name in shapes for name in names):
+            dtypes = {each.name: torch_dtype(each.dtype) for each in self._entry.parameters if each.dtype}
+            known = {**inputs, **self._case}
+            return {
+                name: self._case.zeros(expressions.shape_of(name, shapes[name], known), dtype=dtypes.get(name))
+                for name in names
+            }
+        op = registry(self._spec.op_sources).op(self._spec.op)
+        with torch.no_grad():
+            returned = op.reference(**buffers.copies_of(inputs)) if op.reference else None
+        results = [each for each in tree_leaves(returned) if isinstance(each, torch.Tensor)]
+        if len(results) != len(names):
+            raise BadInput(
+                f"cannot tell the shapes of the kernel's outputs ({', '.join(names)}) from the {len(results)} "
+                f"results of {op.name}: give --shape {names[0]}=SIZES"
+            )
+        return {name: self._case.zeros(each.shape, dtype=each.dtype) for name, each in zip(names, results, strict=True)}
+
+
+class _WithBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: _OnOp, names: tuple[str, ...], *values: Any) -> Any:
+        ctx.kernel, ctx.arguments = kernel, dict(zip(names, values, strict=True))
+        return kernel.forward(ctx.arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients = ctx.kernel.backward(ctx.arguments, incoming)
+        return (None, None, *map(gradients.get, ctx.arguments))

@@ -1,0 +1,151 @@
+"""KernelBench problems as ops, and their solutions as callables."""
+
+import ast
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from opbench import Case, Op, Work, torch_dtype
+from opbench_kernel_files import python_text
+from opbench_kernel_files.model import OWN_CASES, ProblemSpec
+from opbench_kernel_files.worker import probing
+from opbench_kernel_files.worker.buffers import Placement
+from opbench_kernel_files.worker.problems import key_aliases
+from opbench_kernel_files.worker.setup import seed_everything
+
+_WEIGHTS_SEED = 42
+_LOSSES_THAT_ASSERT = ("binary_cross_entropy", "BCELoss")
+"""They stop the device at a value outside [0, 1]."""
+
+
+def load(spec: ProblemSpec, files: Sequence[str]) -> Op:
+    return problem_op(files[0], spec.name)
+
+
+def problem_op(path: Path | str, name: str) -> Op:
+    """The file's module-level numbers are the parameters. None of its code runs until inputs are made."""
+    problem = _Problem(Path(path))
+    return Op(
+        name=name,
+        params=problem.params,
+        signed=tuple(problem.params),
+        key_aliases=key_aliases(problem.params),
+        dtypes=("fp32", "tf32", "fp16", "bf16"),
+        inputs=problem.inputs,
+        reference=problem.reference,
+        work=problem.work,
+        presets={OWN_CASES: {}},
+        input_sets=("plain", "reseeded", "negated"),
+    )
+
+
+def model_call(model_class: Callable[..., torch.nn.Module]) -> Callable[..., Any]:
+    """Constructs the model at its first call, under the seed that gave the reference its weights."""
+    models: dict[tuple[torch.device, torch.dtype], torch.nn.Module] = {}
+
+    def call(args: Sequence[Any], init: Sequence[Any], dtype: str, precision: torch.Tensor, **_: Any) -> Any:
+        key = (precision.device, precision.dtype)
+        if key not in models:
+            with _seeded_weights():
+                model = model_class(*init)
+            # Rounded to the case's dtype first, so that the float64 truth has the very same weights.
+            models[key] = model.to(torch_dtype(dtype)).to(*key)
+        return models[key](*args)
+
+    return call
+
+
+class _Problem:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        tree = python_text.parse(path)
+        self.params = {name: ast.literal_eval(node.value) for name, node in _sizes(tree).items()}
+        self._may_negate = not any(name in ast.unparse(tree) for name in _LOSSES_THAT_ASSERT)
+        self._at = functools.lru_cache(maxsize=1)(self._run_with)
+
+    def inputs(self, case: Case) -> dict[str, Any]:
+        sizes = tuple(case[name] for name in self.params)
+        module, _ = self._at(sizes, case["dtype"])
+        with _seeded_weights():
+            init = list(module.get_init_inputs()) if hasattr(module, "get_init_inputs") else []
+        seed_everything(case)
+        with torch.device(case.generator.device), Placement(case.device):
+            drawn = list(module.get_inputs())
+
+        def placed(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.detach().to(case.device, case.dtype if tensor.is_floating_point() else tensor.dtype)
+
+        args = tree_map_only(torch.Tensor, placed, drawn)
+        inputs = {"args": args, "init": init, "dtype": case["dtype"], "precision": case.zeros(()), "sizes": sizes}
+        return self._negated(inputs) if case.input_set == "negated" else inputs
+
+    def reference(self, sizes: Sequence[Any], **inputs: Any) -> Any:
+        return self._at(tuple(sizes), inputs["dtype"])[1](**inputs)
+
+    def work(self, case: Case, inputs: dict[str, Any]) -> Work:
+        # Once beforehand, since making the weights is no part of the work.
+        self.reference(**inputs | {"args": _cloned(inputs["args"])})
+        leaves, nesting = tree_flatten(inputs["args"])
+        return probing.count_work(
+            lambda copies: self.reference(**inputs | {"args": tree_unflatten(copies.values(), nesting)}),
+            {str(index): leaf for index, leaf in enumerate(leaves)},
+            {},
+        )
+
+    def _negated(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Most problems draw from [0, 1), on which ReLU is the identity. Those that need such values keep them."""
+        first, *others = inputs["args"] or [None]
+        if not (self._may_negate and torch.is_tensor(first) and first.is_floating_point() and first.numel()):
+            return inputs
+        if not (first.min() >= 0 and first.max() <= 1 and abs(first.mean(dtype=torch.float32) - 0.5) < 0.1):
+            return inputs
+        results = tree_leaves(self.reference(**inputs | {"args": _cloned([-first, *others])}))
+        defined = all(each.isfinite().all() for each in results if torch.is_tensor(each))
+        return inputs | {"args": [-first, *others]} if defined else inputs
+
+    def _run_with(self, sizes: tuple[Any, ...], _dtype: str) -> tuple[ModuleType, Callable[..., Any]]:
+        """Runs the file with these sizes in place of its own, so that those derived from them follow."""
+        tree = python_text.parse(self._path)
+        for node, size in zip(_sizes(tree).values(), sizes, strict=True):
+            node.value = ast.copy_location(ast.Constant(size), node.value)
+        module = ModuleType(f"opbench_problem_{id(self)}")
+        module.__file__ = str(self._path)
+        sys.modules[module.__name__] = module
+        exec(compile(tree, str(self._path), "exec", dont_inherit=True), vars(module))
+        return module, model_call(module.Model)
+
+
+def lend_sizes(module: ModuleType, case: Mapping[str, Any]) -> None:
+    """KernelBench runs some solutions in the problem's namespace, so they may use its sizes without defining them."""
+    lent = vars(module).setdefault("_opbench_lent", {name for name in case if name not in vars(module)} - {"dtype"})
+    vars(module).update({name: case[name] for name in lent})
+
+
+def _sizes(tree: ast.Module) -> dict[str, ast.Assign]:
+    found = {}
+    for node in tree.body:
+        match node:
+            case ast.Assign([ast.Name(id=name)], ast.Constant(value=int() | float())) if not name.startswith("_"):
+                found[name] = node
+    return found
+
+
+def _cloned(args: Sequence[Any]) -> Any:
+    return tree_map_only(torch.Tensor, torch.clone, args)
+
+
+@contextlib.contextmanager
+def _seeded_weights() -> Iterator[None]:
+    state = torch.get_rng_state()
+    torch.manual_seed(_WEIGHTS_SEED)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(state)

@@ -1,0 +1,127 @@
+"""What a reference does with each buffer, found by watching it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from opbench import Work, dtype_name
+from opbench_kernel_files.model import Role
+from opbench_kernel_files.worker.buffers import copies_of, poison, tensors_of
+
+Run = Callable[[dict[str, Any]], Any]
+
+_SAME_RESULT = 0.05
+"""A reference that adds atomically does not repeat to the last bit."""
+
+
+def infer_roles(run: Run, arguments: Mapping[str, Any], names: Sequence[str]) -> dict[str, Role]:
+    """`in` for a buffer left alone, `inout` if its first content reaches a result, and otherwise `zeroed`."""
+    if not names:
+        return {}
+    first = copies_of(arguments)
+    versions = {name: first[name]._version for name in names}
+    run(first)
+    changed = [name for name in names if not _equal(first[name], arguments[name]).all()]
+    # A write that changed nothing, like sorting what is sorted, was one in place.
+    roles: dict[str, Role] = {name: "in" if first[name]._version == versions[name] else "inout" for name in names}
+    for name in changed:
+        spoiled = _other_than(arguments[name])
+        second = copies_of({**arguments, name: spoiled})
+        run(second)
+        left_alone = _equal(first[name], arguments[name]) & _equal(second[name], spoiled)
+        same = (_close(first[name], second[name]) | left_alone).all()
+        others_same = all(_close(first[other], second[other]).all() for other in changed if other != name)
+        roles[name] = "zeroed" if same and others_same else "inout"
+    return roles
+
+
+def count_work(run: Run | None, arguments: Mapping[str, Any], roles: Mapping[str, Role]) -> Work:
+    """The bytes of each buffer that the reference touches, and the FLOPs of its products and convolutions."""
+    given = {name: each for name, each in tensors_of(arguments).items() if each.layout == torch.strided}
+    used, flops, weights, returned = {name: each.nbytes for name, each in given.items()}, 0, 0, 0
+    if run is not None:
+        copies = copies_of(arguments)
+        with _Trace({name: copies[name] for name in given}) as trace:
+            result = run(copies)
+        used = {name: min(size, trace.touched[name]) if trace.touched else size for name, size in used.items()}
+        flops, weights = trace.flops, sum(trace.weights.values())
+        returned = sum(each.nbytes for each in tree_leaves(result) if torch.is_tensor(each))
+    floats = [each for name, each in given.items() if each.is_floating_point() and roles.get(name) != "scratch"]
+    return Work(
+        flops=flops or None,
+        read_bytes=weights + sum(size for name, size in used.items() if roles.get(name, "in") in ("in", "inout")),
+        write_bytes=returned
+        + sum(size for name, size in used.items() if roles.get(name) in ("out", "zeroed", "inout")),
+        dtype=_dtype_name(floats[0].dtype) if floats else None,
+    )
+
+
+class _Trace(TorchDispatchMode):
+    """Counts FLOPs, and the bytes of each buffer that operators other than views are given."""
+
+    def __init__(self, buffers: Mapping[str, torch.Tensor]) -> None:
+        from torch.utils.flop_counter import flop_registry
+
+        super().__init__()
+        self._formulas = flop_registry
+        self._names = {each.untyped_storage().data_ptr(): name for name, each in buffers.items()}
+        self._kept = [each.untyped_storage() for each in buffers.values()]  # So that no address is reused.
+        self._parts: dict[str, dict[object, int]] = defaultdict(dict)
+        self.weights: dict[int, int] = {}
+        self.flops = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it means importing it, which takes seconds.
+
+    @property
+    def touched(self) -> dict[str, int]:
+        return defaultdict(int, {name: sum(parts.values()) for name, parts in self._parts.items()})
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        kwargs = kwargs or {}
+        parameters = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.nn.Parameter)]
+        self.weights |= {id(each): each.nbytes for each in parameters}
+        for each in () if func.is_view else tree_leaves((args, kwargs)):
+            dense = isinstance(each, torch.Tensor) and each.layout == torch.strided
+            if dense and (name := self._names.get(each.untyped_storage().data_ptr())):
+                distinct = each[tuple(slice(None if step else 1) for step in each.stride())]
+                self._parts[name][each.storage_offset(), distinct.numel()] = distinct.nbytes
+        result = func(*args, **kwargs)
+        if formula := self._formulas.get(func.overloadpacket):
+            self.flops += formula(
+                *args, **{name: each for name, each in kwargs.items() if name != "out"}, out_val=result
+            )
+        return result
+
+
+def _other_than(tensor: torch.Tensor) -> torch.Tensor:
+    """NaN, or whole numbers that are valid as indices too, and of which no sort or sum comes out the same."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return poison(tensor.clone())
+    return (tensor == 0).to(tensor.dtype)
+
+
+def _dtype_name(dtype: torch.dtype) -> str | None:
+    if dtype == torch.float32 and torch.backends.cudnn.allow_tf32:
+        return "tf32"
+    try:
+        return dtype_name(dtype)
+    except ValueError:
+        return None
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return (first == second) | ((first != first) & (second != second))
+
+
+def _close(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    if not first.is_floating_point():
+        return _equal(first, second)
+    wide = first.float()
+    near = (wide - second.float()).abs() <= _SAME_RESULT * wide.nan_to_num(0, 0, 0).abs().mean()
+    return _equal(first, second) | near

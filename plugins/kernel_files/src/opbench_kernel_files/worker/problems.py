@@ -1,0 +1,118 @@
+"""What the ops made from a signature, a `setup` and a challenge have in common.
+
+Which buffers a kernel writes is known only once they are made, and `Op.mutates` is fixed. So the inputs of these ops
+are grouped: `inputs`, `outputs` and `scratch` map names to values, and `order` lists the names as the kernel has them.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from opbench import BadInput, Case, Check, Op, Trial, Work
+from opbench_kernel_files.model import OWN_CASES, ProblemSpec, Role
+from opbench_kernel_files.worker import buffers, probing
+from opbench_kernel_files.worker.reference import Reference
+
+_TAKEN_BY_SWEEPS = ("backend", "backends", "mode", "modes", "preset")
+
+
+class Draft(NamedTuple):
+    """A kernel's arguments in order, and the role of each buffer that it may write."""
+
+    arguments: dict[str, Any]
+    roles: Mapping[str, Role]
+    guessed: bool = False
+    """True if some buffer's length is a guess."""
+
+
+def file_op(
+    spec: ProblemSpec,
+    draft: Callable[[Case], Draft],
+    reference: Reference | None,
+    cases: Sequence[Mapping[str, Any]] = ({},),
+    **fields: Any,
+) -> Op:
+    """`cases` are the templates that run unless the user says otherwise; `fields` go to `Op`."""
+    tolerances = {f"bench.{name}": value for name, value in (reference.tolerances if reference else {}).items()}
+    fields.setdefault("dtypes", ("tf32",) if spec.tf32 else ())
+    return Op(
+        name=spec.name,
+        inputs=lambda case: _grouped(spec, draft(case), case),
+        reference=functools.partial(_run_reference, reference) if reference else None,
+        work=functools.partial(_work, spec, reference),
+        mutates=("outputs", "scratch"),
+        check=_check_all_but_scratch if reference and "scratch" in spec.buffers.roles.values() else None,
+        presets={OWN_CASES: [{**case, **tolerances} for case in cases]},
+        key_aliases=key_aliases(fields.get("params", {})),
+        **fields,
+    )
+
+
+def key_aliases(params: Mapping[str, Any]) -> dict[str, str]:
+    """A parameter called `mode` needs a second name to get past the sweep's own."""
+    return {f"arg_{name}": name for name in params if name.lower() in _TAKEN_BY_SWEEPS}
+
+
+def ungrouped(
+    inputs: Mapping[str, Any], outputs: Mapping[str, Any], scratch: Mapping[str, Any], order: Sequence[str]
+) -> dict[str, Any]:
+    known = {**inputs, **outputs, **scratch}
+    return {name: known[name] for name in order}
+
+
+def _grouped(spec: ProblemSpec, draft: Draft, case: Case) -> dict[str, Any]:
+    given = buffers.tensors_of(draft.arguments)
+    if unknown := [name for name in spec.buffers.roles if name not in given]:
+        raise BadInput.unknown("buffer", unknown[0], given)
+    on_host = {name for name, each in given.items() if each.device.type != case.device.type}
+    # Among tensors on the device, one on the host is there on purpose.
+    moved = {name: each for name, each in given.items() if name not in on_host or len(on_host) == len(given)}
+    arguments = draft.arguments | buffers.with_guards(moved, case.device)
+    roles = {name: spec.buffers.roles.get(name, draft.roles.get(name, "in")) for name in given}
+    for name, role in roles.items():
+        if role == "zeroed":
+            arguments[name].zero_()
+        elif role == "out":
+            buffers.poison(arguments[name])
+    case.record("arguments", [_described(name, value, roles.get(name)) for name, value in arguments.items()])
+    case.record("lengths_guessed", draft.guessed)
+    groups: dict[str, Any] = {"inputs": {}, "outputs": {}, "scratch": {}}
+    for name, value in arguments.items():
+        groups[{"in": "inputs", "scratch": "scratch"}.get(roles.get(name, "in"), "outputs")][name] = value
+    return {**groups, "order": tuple(arguments)}
+
+
+def _described(name: str, value: Any, role: Role | None) -> dict[str, Any]:
+    if not isinstance(value, torch.Tensor):
+        return {"name": name, "type": type(value).__name__, "value": value if isinstance(value, int | float) else None}
+    dtype = str(value.dtype).removeprefix("torch.")
+    size = value.numel() * value.element_size()
+    return {"name": name, "type": f"tensor[{dtype}]", "shape": list(value.shape), "bytes": size, "role": role}
+
+
+def _run_reference(reference: Reference, /, **groups: Any) -> Any:
+    return reference(ungrouped(**groups), list(groups["outputs"]))
+
+
+def _work(spec: ProblemSpec, reference: Reference | None, case: Case, groups: dict[str, Any]) -> Work:
+    arguments, written = ungrouped(**groups), list(groups["outputs"])
+    roles = {each["name"]: each["role"] for each in case.recorded["arguments"] if "role" in each}
+    if reference is None:
+        blank = [name for name in written if not arguments[name].float().nan_to_num().any()]
+        work = probing.count_work(None, arguments, roles | dict.fromkeys(blank, "out"))
+        return Work(dtype=work.dtype) if case.recorded["lengths_guessed"] else work
+    run = functools.partial(reference, writable=written)
+    if spec.form != "signature":
+        # Their outputs are all `inout`, to keep the values that they were given. Not all are read.
+        seen = probing.infer_roles(run, arguments, written)
+        roles |= {name: "inout" if role == "inout" else "out" for name, role in seen.items()}
+    return probing.count_work(run, arguments, roles)
+
+
+def _check_all_but_scratch(trial: Trial) -> Check:
+    truths = trial.expected()
+    for name, tensor in trial.arguments["scratch"].items():
+        tensor.copy_(truths[f"scratch.{name}"].values)
+    return trial.default_check()

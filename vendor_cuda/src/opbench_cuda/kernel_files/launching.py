@@ -1,0 +1,80 @@
+"""A `.cu` file as an implementation."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opbench import Case, Implementation, OpbenchError, Source, Unsupported, from_data, torch_dtype
+from opbench_cuda import nvcc
+from opbench_cuda.kernel_files import building
+from opbench_cuda.kernel_files.parsing import CudaFile
+from opbench_kernel_files.model import KernelSpec, Parameter, source_hash
+from opbench_kernel_files.worker.calling import BACKWARD, Entry, callable_for
+
+_SLOT_BYTES = 8
+
+
+def implementation(source: Source) -> Implementation:
+    spec = from_data(source.args, KernelSpec)
+    return Implementation(
+        op=spec.op,
+        backend=spec.backend,
+        candidate=spec.candidate,
+        build=functools.partial(_build, spec, source.files),
+        platforms=("nvidia",),
+        platform_hint="--compile-only needs no GPU",
+    )
+
+
+def _build(spec: KernelSpec, files: Sequence[str], case: Case) -> Callable[..., Any]:
+    case.record("source_sha256", source_hash(files))
+    file = CudaFile(Path(files[0]))
+    arch = spec.build.arch or nvcc.architecture(torch.cuda.get_device_capability(case.device))
+    case.record("arch", arch)
+    built = building.build(file, spec.build, arch, cutlass=spec.backend == "cutlass")
+    case.record("compiled", built.compiled)
+    library = ctypes.CDLL(str(built.path))
+    entries = {
+        name: Entry(_launcher(library[f"opbench_{name}"], function.parameters, case.device), function.parameters)
+        for name, function in building.entries(file).items()
+    }
+    return callable_for(entries["solve"], entries.get(BACKWARD), case, spec)
+
+
+def _launcher(exported: Any, parameters: Sequence[Parameter], device: torch.device) -> Callable[..., None]:
+    exported.argtypes, exported.restype = [ctypes.c_char_p], ctypes.c_char_p
+    packers = [(each.name, _packer(each, device)) for each in parameters]
+    on_gpu = device.type == "cuda"
+
+    def launch(**arguments: Any) -> None:
+        error = exported(b"".join([pack(arguments.get(name)) for name, pack in packers]))
+        if error and on_gpu:
+            raise OpbenchError(f"a CUDA call or launch in the file failed: {error.decode()}")
+
+    return launch
+
+
+def _packer(parameter: Parameter, device: torch.device) -> Callable[[Any], bytes]:
+    address = struct.Struct("Q").pack
+    if parameter.kind == "stream":
+        return lambda _: address(torch.cuda.current_stream(device).cuda_stream)
+    if parameter.kind == "buffer":
+        return lambda tensor: address(0 if tensor is None else tensor.data_ptr())
+    dtype = torch_dtype(parameter.dtype)
+
+    @functools.cache
+    def scalar(value: float) -> bytes:
+        if parameter.is_integer:
+            if not torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max:
+                raise Unsupported(f"{parameter.name}={value} does not fit its type, {parameter.type}")
+            return int(value).to_bytes(_SLOT_BYTES, "little", signed=value < 0)
+        return bytes(torch.tensor([value], dtype=dtype, device="cpu").view(torch.uint8).tolist()).ljust(
+            _SLOT_BYTES, b"\0"
+        )
+
+    return scalar

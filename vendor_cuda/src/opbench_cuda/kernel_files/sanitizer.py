@@ -1,0 +1,77 @@
+"""Runs compute-sanitizer and boils its report down to one line for each faulty place."""
+
+import functools
+import re
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+from opbench import Job, Unsupported
+from opbench_cuda.kernel_files.tools import CALL_ENDED, call_under, find_tool, last_lines
+from opbench_kernel_files.model import Findings
+
+TOOLS = ("memcheck", "racecheck", "synccheck")
+
+_PREFIX = "========="
+_MOST_PRINTED = 100
+_MOST_PLACES = 5
+_TOTAL = re.compile(r"ERROR SUMMARY: (\d+) error|RACECHECK SUMMARY: \d+ hazards? displayed \((\d+) errors?, (\d+) warn")
+_FAULT = re.compile(r"(?:(?:Error|Warning): )?(Invalid|Race|Barrier error|Malloc|Misaligned|Potential|Program hit).*")
+_DETAIL = re.compile(r"(at|and (Read|Write)|by thread|and is) ")
+_OFFSET = re.compile(r"\+0x[0-9a-f]+| at 0x[0-9a-f]+| \[\d+ hazards\]")
+_EXACT_ALLOCATIONS = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+
+
+def sanitize(job: Job) -> Findings:
+    with ThreadPoolExecutor() as pool:
+        found = dict(zip(TOOLS, pool.map(functools.partial(_run, job), TOOLS), strict=True))
+    verdicts = {each.verdict for each in found.values()}
+    return Findings(
+        verdict="faulty" if "faulty" in verdicts else "unavailable" if "unavailable" in verdicts else "clean",
+        lines=tuple(line for each in found.values() for line in each.lines),
+        details={tool: each.details for tool, each in found.items()},
+    )
+
+
+def summarise(tool: str, output: str) -> Findings:
+    faults = _faults(output)
+    # Once a kernel has faulted every later call fails too, which says nothing new.
+    faults = [each for each in faults if not each[0].startswith("Program hit")] or faults
+    total = _TOTAL.search(output)
+    if not faults or not total:
+        if total and CALL_ENDED in output and not any(map(int, filter(None, total.groups()))):
+            return Findings(verdict="clean", lines=(f"{tool}: no errors",), details={"errors": 0, "places": []})
+        return Findings(verdict="unavailable", lines=(f"{tool}: no verdict: {last_lines(output)}",))
+    places = Counter(map(_place, faults))
+    lines = [
+        f"{tool}: {len(faults)}{' or more' * (len(faults) >= _MOST_PRINTED)} {'errors' if faults[1:] else 'error'}"
+    ]
+    for place, count in places.most_common(_MOST_PLACES):
+        example = next(each for each in faults if _place(each) == place)
+        circumstances = [line for line in example if line.startswith(("by thread", "and is"))]
+        lines.append(f"  {count} × {place}" + (f"; first {' '.join(circumstances)}" if circumstances else ""))
+    return Findings(verdict="faulty", lines=tuple(lines), details={"errors": len(faults), "places": list(places)})
+
+
+def _run(job: Job, tool: str) -> Findings:
+    try:
+        command = [find_tool("compute-sanitizer"), f"--tool={tool}", f"--print-limit={_MOST_PRINTED}"]
+        # Libraries probe the driver with calls that are meant to fail; the kernel's own are checked anyway.
+        command += ["--show-backtrace=no", "--report-api-errors=no"]
+        return summarise(tool, call_under(command, job, _EXACT_ALLOCATIONS))
+    except Unsupported as reason:
+        return Findings(verdict="unavailable", lines=(f"{tool}: no verdict: {reason}",))
+
+
+def _faults(output: str) -> list[list[str]]:
+    faults: list[list[str]] = []
+    for line in output.splitlines():
+        text = line.removeprefix(_PREFIX).strip()
+        if line.startswith(_PREFIX) and _FAULT.match(text):
+            faults.append([text])
+        elif faults and line.startswith(_PREFIX) and _DETAIL.match(text):
+            faults[-1].append(_OFFSET.sub("", text) if text.startswith("and is") else text)
+    return faults
+
+
+def _place(fault: list[str]) -> str:
+    return _OFFSET.sub("", " ".join(line for line in fault if not line.startswith(("by thread", "and is"))))
