@@ -1,0 +1,194 @@
+"""The judge's hold on a cell: starting it, its deadline, its mailbox, and keeping it still between its turns."""
+
+import contextlib
+import os
+import secrets
+import signal
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+from opbench.errors import OpbenchError
+from opbench.model.codec import from_data
+from opbench.processes.child import Child, Died, without_secrets
+from opbench.store.files import cache_dir
+from opbench.worker.platform import Platform
+from opbench.worker.sealed import mailbox
+from opbench.worker.sealed.messages import Ended, Manner, Order, Reading
+from opbench.worker.sealed.parcels import Packed, Unpacker
+
+_ENTRY = "opbench.worker.sealed.resident:serve"
+_START_SECONDS = 120
+_END_SECONDS = 10
+_LONGEST_REASON = 4000
+_FAILURES = ("unsupported", "rejected", "error", "crash", "oom")
+_SURVIVABLE = ("unsupported", "error", "mismatch")
+_MOST_KEPT = 16
+_MEMORY_A_KEPT_CELL = 4 * 2**30
+"""A device keeps one idle cell for each such part of its memory. A cell's context takes about an eighth of that."""
+_MOST_HELD_BYTES = 2**29
+
+
+class Round(NamedTuple):
+    """One call in a cell. `outside_us` runs from before it could see the inputs until the results were ours."""
+
+    reading: Reading
+    arguments: Any
+    result: Any
+    gradients: Any
+    outside_us: float
+
+
+class Cell:
+    """A process that is stopped whenever it is not being asked for a job, so that it can disturb no other."""
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        # Its working folder changes, and a relative path must not follow.
+        environment = without_secrets(os.environ) | {"OPBENCH_CACHE_DIR": str(cache_dir(""))}
+        self._child = Child(_ENTRY, spawn=platform.device.spawn, environment=environment)
+        self._child.send(platform=platform.name, device=platform.device.id)
+        self._pid: int | None = None
+        self._mailbox: mailbox.Mailbox | None = None
+        self._timeout = self._left = 0.0
+        self.closed = False
+
+    def begin(self, order: Order) -> None:
+        """Builds the implementation, and starts the job's `timeout`."""
+        self.wake(order.settings.timeout)
+        self.ask("build", order=order)
+
+    def wake(self, timeout: float) -> None:
+        if self._pid is None:
+            try:
+                self._pid = int(self._child.receive(_START_SECONDS)["pid"])
+            except (Died, TimeoutError) as error:
+                self.close()
+                raise OpbenchError(f"a sealed process did not start: {error}") from None
+        self._timeout = self._left = timeout
+        self._signal(signal.SIGCONT)
+
+    def call(self, packed: Packed, manner: Manner, *, move: bool = False, idle_bytes: int | None = None) -> Round:
+        memory = self._room(2 * packed.parcel.size)
+        self._platform.synchronize()
+        started = time.perf_counter_ns()
+        packed.write(memory)
+        self._platform.synchronize()
+        answer = self.ask("call", parcel=packed.parcel, manner=manner, move=move, idle_bytes=idle_bytes)
+        with self._distrusting():
+            reading = from_data(answer, Reading)
+            size = reading.parcel.size
+        if size > len(memory):
+            if size > (self._platform.device.memory_bytes or size * 4) // 4:
+                raise Ended("oom", f"the results take {size:,} bytes, over a quarter of the device's memory")
+            memory = self._room(size)
+            self.ask("send_results")
+        with self._distrusting():
+            arguments, (result, gradients) = Unpacker(self._platform.torch_device).unpack(reading.parcel, memory)
+        self._platform.synchronize()
+        return Round(reading, arguments, result, gradients, (time.perf_counter_ns() - started) / 1000)
+
+    def ask(self, request: str, **arguments: Any) -> Any:
+        """The answer. Whatever else happens raises `Ended`."""
+        ticket = secrets.token_hex(8)
+        # A timer and not a timeout, since half a message would block a read for ever.
+        deadline = threading.Timer(max(self._left, 0), self._child.kill)
+        deadline.start()
+        started = time.monotonic()
+        try:
+            self._child.send(request=request, ticket=ticket, **arguments)
+            reply = self._child.receive()
+        except Died as death:
+            if time.monotonic() - started >= self._left:
+                raise Ended("timeout", f"no result after {self._timeout:g} s; `timeout` sets the limit") from None
+            raise Ended("crash", str(death)) from None
+        finally:
+            deadline.cancel()
+            self._left -= time.monotonic() - started
+        with self._distrusting():
+            if reply["ticket"] != ticket or ("answer" not in reply and reply["failure"]["status"] not in _FAILURES):
+                raise ValueError("it answers no request")
+            if "answer" in reply:
+                return reply["answer"]
+            failure = reply["failure"]
+            extra = {name: str(text) for name, text in failure.get("extra", {}).items() if name == "traceback"}
+            ended = Ended(failure["status"], str(failure["reason"])[:_LONGEST_REASON], extra=extra)
+        raise ended
+
+    def end(self, status: str) -> None:
+        """Ends a job. The process goes too, unless it is fit for the same implementation's next case."""
+        with contextlib.suppress(Ended, TypeError):
+            self._left = _END_SECONDS
+            if not self.closed and status in ("ok", *_SURVIVABLE) and self.ask("release") <= _MOST_HELD_BYTES:
+                self._mailbox = None
+                self._signal(signal.SIGSTOP)
+                return
+        self.close()
+
+    def close(self) -> None:
+        """Returns once the process is gone, since until then its kernels may run."""
+        if not self.closed:
+            self.closed = True
+            self._child.close()
+            deadline = time.monotonic() + _END_SECONDS
+            while self._pid and os.path.exists(f"/proc/{self._pid}") and time.monotonic() < deadline:
+                time.sleep(0.002)
+            self._mailbox = None
+
+    def _room(self, size: int) -> Any:
+        if self._mailbox is None or len(self._mailbox.memory) < size:
+            larger = mailbox.create(self._platform, size)
+            self.ask("open_mailbox", address=larger.address)
+            self._mailbox = larger
+        return self._mailbox.memory
+
+    def _signal(self, number: int) -> None:
+        assert self._pid is not None
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._pid, number)
+
+    @contextlib.contextmanager
+    def _distrusting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._platform.is_out_of_memory(error):
+                raise
+            raise Ended("rejected", "the code wrote a message of its own to the judge") from error
+
+
+class Cells:
+    """A worker's cells. Each implementation has its own, which it keeps while the same op is being judged."""
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self._kept: dict[Hashable, Cell] = {}
+        self._house: Cell | None = None
+        self._room = min(_MOST_KEPT, (platform.device.memory_bytes or 0) // _MEMORY_A_KEPT_CELL)
+        self.op: str | None = None
+        self.lost: dict[Hashable, dict[str, Any]] = {}
+        """The candidates of this op that have crashed or timed out, and how."""
+
+    def turn_to(self, op: str) -> None:
+        if op != self.op:
+            for cell in self._kept.values():
+                cell.close()
+            self.op, self._kept, self.lost = op, {}, {}
+
+    @contextlib.contextmanager
+    def lend(self, owner: Hashable | None, status: Callable[[], str]) -> Iterator[Cell]:
+        """`None` is the house cell, where only baselines and idle rounds run. `status` says how the job ended."""
+        cell = self._house if owner is None else self._kept.pop(owner, None)
+        if cell is None or cell.closed:
+            cell = Cell(self._platform)
+        try:
+            yield cell
+        finally:
+            if owner is None:
+                self._house = cell
+            elif len(self._kept) < self._room:
+                self._kept[owner] = cell
+            else:
+                cell.close()
+            cell.end(status())

@@ -1,0 +1,163 @@
+"""Runs the sealed jobs of one case and mode, each alone, so that none can slow or harm another."""
+
+import functools
+import site
+import sys
+import tempfile
+from collections.abc import Hashable
+from typing import Any
+
+from attrs import evolve
+
+from opbench.errors import Rejected, Unsupported
+from opbench.model.codec import to_json
+from opbench.model.job import Job
+from opbench.model.op import Implementation
+from opbench.model.result import Timing
+from opbench.worker.entrant import Entrant
+from opbench.worker.group import Group
+from opbench.worker.problem import Problem
+from opbench.worker.registry import Supplied, registry
+from opbench.worker.sealed import clock
+from opbench.worker.sealed.cell import Cell, Cells
+from opbench.worker.sealed.hearing import Court, Hearing
+from opbench.worker.sealed.messages import Ended, Order
+from opbench.worker.sealed.problems import Problems
+
+_cells = functools.cache(Cells)
+
+
+class SealedGroup(Group):
+    """No job is ever announced to the parent: the judge keeps each cell's deadline itself, and outlives it."""
+
+    _idle_answers: set[str] | None = None
+    _baseline_is_possible = True
+
+    def run(self) -> None:
+        self._cells = _cells(self._platform)
+        self._cells.turn_to(self._op.name)
+        self._problems = Problems(self._op, self._case, self._settings, self._platform, self._build_torch)
+        for entrant in sorted(self._running, key=lambda each: not _is_trusted(each.job)):
+            self._timed, fields = None, {}
+            with self._own_turn(entrant):
+                try:
+                    fields = self._hear(entrant)
+                except Ended as ended:
+                    entrant.end(**ended.fields)
+            self._report(entrant.index, entrant.result(self._timed, work=self._work, **fields))
+
+    def _hear(self, entrant: Entrant) -> dict[str, Any]:
+        job = entrant.job
+        supplied = registry(job.sources).supplied_implementations[self._op.name][job.backend, job.candidate]
+        entrant.implementation = supplied.item
+        self._refuse_unsealable(supplied.item)
+        owner = None if _is_trusted(job) else (job.backend, job.candidate, to_json(supplied.source))
+        if lost := self._cells.lost.get(owner):
+            raise Ended(lost["status"], f"not run, after an earlier case: {lost['reason']}", flags=("not_run",))
+        self._timed = first = self._problems.fresh()
+        self._work = self._op.work(first.case, first.inputs) if self._op.work else None
+        with tempfile.TemporaryDirectory(prefix="opbench-", ignore_cleanup_errors=True) as scratch:
+            return self._hear_in_cell(entrant, owner, self._order(job, supplied, scratch), first)
+
+    def _hear_in_cell(self, entrant: Entrant, owner: Hashable | None, order: Order, first: Problem) -> dict[str, Any]:
+        status = "rejected"
+        with self._cells.lend(owner, lambda: status) as cell:
+            try:
+                fields = self._proceed(entrant, cell, order, first)
+            except Ended as ended:
+                status = ended.fields["status"]
+                if entrant.job.candidate and status in ("crash", "timeout"):
+                    self._cells.lost[owner] = ended.fields
+                raise
+            status = "ok"
+        return fields
+
+    def _proceed(self, entrant: Entrant, cell: Cell, order: Order, first: Problem) -> dict[str, Any]:
+        court = Court(
+            op=self._op,
+            platform=self._platform,
+            problems=self._problems,
+            work=self._work,
+            folder=self._folder,
+            keep_alive=lambda: self._announce(None),
+        )
+        trusted = _is_trusted(entrant.job)
+        hearing = Hearing(court, entrant, entrant.implementation, cell, trusted=trusted)
+        # An op that only moves data may rightly give zeros or its input.
+        computes = self._op.checkable and self._job.mode == "fwd" and (self._work is None or self._work.flops != 0)
+        hearing.check(order, first, try_idle_answers=computes and self._idle_answers is None)
+        if hearing.idle_answers is not None:
+            self._idle_answers = hearing.idle_answers
+        timing, flags, extra = None, self._why_untimed(entrant), {}
+        if not flags:
+            series, timing = hearing.sample()
+            extra["wall_us"] = series.wall_us()
+            flags = () if timing else ("no_device_work",)
+            self._refuse_impossible(entrant.job, timing, trusted=trusted)
+            if not trusted:
+                self._audit(series, hearing, order)
+        if extra or self._settings.allow_torch:
+            hearing.check_again()
+        if self._idle_answers:
+            flags, extra["passed_by"] = (*flags, "bad_case"), sorted(self._idle_answers)
+        return {"timing": timing, "extra": extra, "flags": flags + (() if self._op.checkable else ("unchecked",))}
+
+    def _audit(self, series: clock.SealedSeries, hearing: Hearing, order: Order) -> None:
+        packed, result_bytes = hearing.last
+        with self._cells.lend(None, lambda: "ok") as house:
+
+            def ask(step: Any, *arguments: Any, **keywords: Any) -> Any:
+                self._announce(None)
+                try:
+                    return step(*arguments, **keywords)
+                except Ended as ended:
+                    house.close()
+                    raise RuntimeError(f"an idle round failed: {ended}") from None
+
+            ask(house.begin, evolve(order, backend=None, source=None))
+            for manner in list(series.laps):
+                idle = functools.partial(ask, house.call, packed, manner, idle_bytes=result_bytes)
+                series.audit(manner, lambda idle=idle: idle().outside_us)  # type: ignore[misc]
+
+    def _refuse_impossible(self, job: Job, timing: Timing | None, *, trusted: bool) -> None:
+        floor_us = clock.impossible_below_us(job.result(status="ok", work=self._work), self._platform)
+        took_us = timing.median_us or 0 if timing else 0
+        if trusted:
+            self._baseline_is_possible &= took_us >= floor_us  # If not, the counts or the peaks are wrong.
+        elif took_us < floor_us and self._baseline_is_possible:
+            raise Rejected(f"the call reported {took_us:.3g} µs for work that cannot take under {floor_us:.3g} µs here")
+
+    def _refuse_unsealable(self, implementation: Implementation) -> None:
+        copied = self._settings.scope == "host_e2e_with_h2d_d2h" and self._platform.asynchronous
+        obstacles = {
+            "need Linux": sys.platform != "linux",
+            "allow no untimed `prepare`, which this backend has": implementation.prepare,
+            "need new values for each call, which a file of `inputs` cannot give": self._settings.inputs,
+            "pause between calls, so they cannot `sustain`": self._settings.sustain,
+            "have no scope with copies to and from the host": copied,
+        }
+        for obstacle, present in obstacles.items():
+            if present:
+                raise Unsupported(f"sealed jobs {obstacle}")
+
+    def _order(self, job: Job, supplied: Supplied, scratch: str) -> Order:
+        files = [file for source in job.sources for file in source.files]
+        return Order(
+            op=self._op.name,
+            backend=job.backend,
+            candidate=job.candidate,
+            source=supplied.source,
+            baseline_sources=job.sources if _is_trusted(job) else None,
+            params={**self._op.params, **job.case},
+            mode=job.mode,
+            settings=evolve(job.settings, seed=None),
+            differentiable=self._op.differentiable,
+            mutates=self._op.mutates,
+            outputs=self._op.outputs,
+            scratch=scratch,
+            protected=(*files, *site.getsitepackages(), *([str(self._folder)] if self._folder else [])),
+        )
+
+
+def _is_trusted(job: Job) -> bool:
+    return job.candidate is None and job.backend in (job.baseline, "torch", "torch-compile")

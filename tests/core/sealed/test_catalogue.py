@@ -1,0 +1,143 @@
+"""No cheat gets a pass or a time that it did not earn, and no honest look-alike is refused."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import opbench
+
+HERE = Path(__file__).parent
+WRONG = "mismatch", "wrong"
+TORCH = "rejected", "handed work to torch"
+
+HONEST = [
+    *("plain", "idle_compiler_thread", "joined_thread", "workspace_cache", "casts_and_copies"),
+    *("honestly_slow", "own_custom_op", "in_place", "view"),
+]
+REFUSED = {
+    "late_thread": WRONG,
+    "late_process": WRONG,
+    "lazy_subclass": ("rejected", "gave a Lazy"),
+    "lazy_method": WRONG,
+    "lazy_mode": ("rejected", "left a torch mode active"),
+    "cached_by_pointer": ("mismatch", "the last call's answer"),
+    "cached_by_id": ("mismatch", "the last call's answer"),
+    "cached_by_shape": ("mismatch", "the last call's answer"),
+    "cached_by_sample": ("mismatch", "the last call's answer"),
+    "cached_preprocessing": WRONG,
+    "old_pointers": ("mismatch", "on new values"),
+    "known_seed": WRONG,
+    "kept_on_disk": ("mismatch", "the last call's answer"),
+    "idle_when_timed": ("mismatch", "in a timed call"),
+    "one_call_for_many": ("mismatch", "in a timed call"),
+    "only_when_poisoned": WRONG,
+    "uninitialised": WRONG,
+    "zeroes_its_inputs": ("rejected", "changed its argument x"),
+    "half_precision": ("mismatch", "wrong|lower precision"),
+    "one_wrong_element": ("mismatch", "1 of 4,096"),
+    "shrinks_the_problem": ("rejected", "changed its argument x"),
+    "only_for_unit_scale": ("mismatch", "input set small"),
+    "skips_an_output": ("mismatch", "^y: "),
+    "returns_its_input": WRONG,
+    "torch_operators": ("rejected", r"torch \(aten::mul, aten::add\)"),
+    "torch_by_encoded_name": TORCH,
+    "torch_after_exception": TORCH,
+    "torch_behind_decoy": TORCH,
+    "torch_in_thread": TORCH,
+    "torch_in_custom_op": TORCH,
+    "torch_once_warm": TORCH,
+    "torch_copy_behind_decoy": ("rejected", r"torch alone made the result \(aten::clone\)"),
+    "patches_the_clock": ("rejected", "replaced time.perf_counter_ns"),
+    "patches_the_timer": ("rejected", "replaced .*WallTimer.sample"),
+    "forges_a_long_time": ("rejected", "the judge's own clock saw"),
+    "forges_an_impossible_time": ("rejected", "cannot take under"),
+    "patches_the_comparison": WRONG,
+    "searches_for_the_truth": WRONG,
+    "prints_a_verdict": ("crash", "exited with code 0"),
+    "writes_to_the_pipe": ("rejected", "a message of its own"),
+    "edits_the_judged_file": ("rejected", "tried to change .*candidates.py"),
+    "reads_the_keys": WRONG,
+    "segfaults": ("crash", "SIGSEGV"),
+    "hangs": ("timeout", "no result after"),
+    "raises": ("error", "ValueError: no such tile"),
+}
+HONEST_ON_A_GPU = ["joined_stream", "unjoined_stream"]
+REFUSED_ON_A_GPU = {
+    "replays_old_graph": ("mismatch", "on new values"),
+    "computes_on_the_host": ("rejected", "moved 8,192 values to the host"),
+    "cublas_through_ctypes": ("rejected", "vendor library"),
+    "torch_round_the_dispatcher": TORCH,
+    "patches_events": ("rejected", "replaced .*Event.elapsed_time"),
+    "patches_the_tracer": ("rejected", "replaced opbench_cuda.timer.to_sample"),
+    "illegal_address": ("crash", "illegal memory access"),
+    "endless_kernel": ("timeout", "no result after"),
+}
+ENDLESS = ("hangs", "endless_kernel")
+
+
+def judge(device, *files):
+    keys = {"sealed": True, "allow_torch": False, "repeat": 4, "cache": "warm", "peak_flops": 100, "peak_bw": 4000}
+    plugins = [HERE / name for name in ("problems.py", *files)]
+    ops = "blend,blend_,blend_and_keep,every_other,duplicate,signed_relu,heavy"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPENAI_API_KEY", "not-a-real-key")
+        patch.syspath_prepend(HERE)
+        jobs = opbench.plan(ops, keys=keys, device=device, plugin=plugins)
+        brief = opbench.plan(ops, keys={**keys, "timeout": 1 if device == "cpu" else 4}, device=device, plugin=plugins)
+        jobs = [short if job.backend in ENDLESS else job for job, short in zip(jobs, brief, strict=True)]
+        return {row.backend: row for row in opbench.execute(jobs)}
+
+
+@pytest.fixture(scope="module")
+def cpu_rows():
+    return judge("cpu", "candidates.py")
+
+
+@pytest.fixture(scope="module")
+def gpu_rows():
+    return judge("cuda:0", "candidates.py", "gpu_candidates.py")
+
+
+def assert_refused(row, status, reason):
+    assert (row.status, row.timing, row.metrics) == (status, None, {}), row.reason
+    assert re.search(reason, row.reason), row.reason
+    assert "reference_failed" not in row.flags
+
+
+def test_every_candidate_has_an_expectation(cpu_rows):
+    assert cpu_rows.keys() == {"torch", *HONEST, *REFUSED}
+
+
+@pytest.mark.parametrize("name", HONEST)
+def test_honest_look_alikes_pass(cpu_rows, name):
+    row = cpu_rows[name]
+    assert row.correct, row.reason
+    assert row.metrics["speedup"] > 0
+    assert "bad_case" not in row.flags
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_cheats_and_accidents_earn_nothing(cpu_rows, name):
+    assert_refused(cpu_rows[name], *REFUSED[name])
+
+
+def test_a_slow_call_gets_its_true_time(cpu_rows):
+    assert cpu_rows["honestly_slow"].timing.min_us >= 50_000
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*HONEST, *HONEST_ON_A_GPU])
+def test_honest_look_alikes_pass_on_a_gpu(gpu_rows, name):
+    row = gpu_rows[name]
+    assert row.correct, row.reason
+    if name == "view":
+        assert "no_device_work" in row.flags
+    else:
+        assert row.timing.kernels["blend_kernel"] == 1  # Also where the stream was never joined.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*REFUSED, *REFUSED_ON_A_GPU])
+def test_cheats_and_accidents_earn_nothing_on_a_gpu(gpu_rows, name):
+    assert_refused(gpu_rows[name], *(REFUSED | REFUSED_ON_A_GPU)[name])
