@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ def triton_backend(op: str, build: str, *, supports: str, backend: str = "triton
     """`build` is `module:function`, imported on first use so that other runs do not wait for Triton."""
 
     def build_lazily(case: Case) -> Callable[..., Any]:
+        if interpreting():  # NumPy remarks on overflow, and on lanes that are masked off; a GPU does not.
+            warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")
         function: Callable[..., Any] = pkgutil.resolve_name(build)(case)
         return function
 

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-_INTERPRETED_PROCESSORS = 2
+# What stands in for a GPU's figures when a kernel is interpreted, or only compiled.
+_ASSUMED_MULTIPROCESSORS = 2
+_ASSUMED_SHARED_MEMORY = 99 * 1024
 
 
 class Tiling(NamedTuple):
@@ -36,5 +38,13 @@ def clamp(value: int, low: int, high: int) -> int:
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":
-        return _INTERPRETED_PROCESSORS
+        return _ASSUMED_MULTIPROCESSORS
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+@functools.cache
+def shared_memory(device: torch.device) -> int:
+    """The most bytes that one program may have."""
+    if device.type != "cuda":
+        return _ASSUMED_SHARED_MEMORY
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)

@@ -1,6 +1,6 @@
 """The mean of each bag of rows from an embedding table."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -54,6 +54,18 @@ def embedding_bag_mean(weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
 
 def _fused(weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     return functional.embedding_bag(ids, weight, mode="mean", padding_idx=_PADDING)
+
+
+def _upcast(weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    return _fused(weight.float(), ids).to(weight.dtype)
+
+
+def _build_torch(case: Case) -> Callable[..., torch.Tensor]:
+    # On a CPU, torch sums a row's gradient in the table's own dtype, which is too coarse to pass.
+    if case.device.type == "cpu" and case.mode != "fwd" and case.dtype != torch.float32:
+        case.record("upcast", "fp32")
+        return _upcast
+    return _fused
 
 
 def _inputs(case: Case) -> dict[str, object]:
@@ -126,4 +138,4 @@ def opbench_ops() -> Iterator[Op]:
 
 @hookimpl
 def opbench_implementations() -> Iterator[Implementation]:
-    yield Implementation(op="embedding_bag_mean", backend="torch", build=lambda _: _fused)
+    yield Implementation(op="embedding_bag_mean", backend="torch", build=_build_torch)

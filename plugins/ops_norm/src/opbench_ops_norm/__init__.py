@@ -44,6 +44,18 @@ def _fused_layer_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor,
     return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
 
+def _upcast_layer_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float) -> torch.Tensor:
+    return _fused_layer_norm(x.float(), weight.float(), bias.float(), eps).to(x.dtype)
+
+
+def _build_layer_norm(case: Case) -> Callable[..., torch.Tensor]:
+    # On a CPU, torch sums the weight's and bias's gradients in the input's own dtype, which is too coarse to pass.
+    if case.device.type == "cpu" and case.mode != "fwd" and case.dtype != torch.float32:
+        case.record("upcast", "fp32")
+        return _upcast_layer_norm
+    return _fused_layer_norm
+
+
 def _resolve(params: dict[str, Any]) -> dict[str, Any]:
     if params["cols"] < 1:
         raise BadCase("cols must be 1 or more")
@@ -105,4 +117,4 @@ def opbench_ops() -> Iterator[Op]:
 @hookimpl
 def opbench_implementations() -> Iterator[Implementation]:
     yield Implementation(op="rms_norm", backend="torch", build=lambda _: _fused_rms_norm)
-    yield Implementation(op="layer_norm", backend="torch", build=lambda _: _fused_layer_norm)
+    yield Implementation(op="layer_norm", backend="torch", build=_build_layer_norm)

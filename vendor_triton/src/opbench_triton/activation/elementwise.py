@@ -1,6 +1,7 @@
 """GELU, SiLU and SwiGLU. Each is x · cdf(x) for some distribution; SwiGLU multiplies by a second tensor as well."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,8 @@ from opbench import Case
 from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import Tiling, ceil_div
 
-_SQRT_HALF = tl.constexpr(0.7071067811865476)
-_NORMAL_PEAK = tl.constexpr(0.3989422804014327)
+_LOG2_NORMAL_PEAK = tl.constexpr(math.log2(1 / math.sqrt(2 * math.pi)))
+_HALF_LOG2_E = tl.constexpr(math.log2(math.e) / 2)
 
 
 @functools.cache
@@ -22,10 +23,21 @@ def choose_tiling(itemsize: int) -> Tiling:
 
 
 @triton.jit
+def _normal_tail(a: tl.tensor) -> tl.tensor:
+    """P(X > a) for a ≥ 0, within 1e-7 as with `tl.erf`, whose two branches would make the kernel compute-bound.
+
+    The polynomial is a minimax fit of its log2, and keeps falling beyond the fitted range.
+    """
+    high = (((-2.26554785e-6 * a + 3.28924546e-5) * a - 1.57080123e-4) * a - 2.02702187e-4) * a + 7.14275786e-3
+    return tl.exp2((((high * a - 5.25459004e-2) * a - 0.459193826) * a - 1.15110658) * a - 1)
+
+
+@triton.jit
 def _cdf_and_density(x: tl.tensor, DISTRIBUTION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     if DISTRIBUTION == "normal":
-        cdf = 0.5 + 0.5 * tl.erf(x * _SQRT_HALF)
-        density = _NORMAL_PEAK * tl.exp(-0.5 * x * x)
+        tail = _normal_tail(tl.abs(x))
+        cdf = tl.where(x < 0, tail, 1 - tail)
+        density = tl.exp2(-x * x * _HALF_LOG2_E + _LOG2_NORMAL_PEAK)
     else:
         cdf = tl.sigmoid(x)
         density = cdf * (1 - cdf)

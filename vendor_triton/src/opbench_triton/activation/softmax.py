@@ -22,7 +22,7 @@ def choose_tiling(cols: int, itemsize: int, inputs: int) -> Tiling:
     if width * inputs > _WIDEST_TILE:
         return Tiling(rows=1, cols=16384, warps=32)
     rows = max(4096 // (width * itemsize), 1)
-    return Tiling(rows, width, warps=clamp(width // 512, 4, 16))
+    return Tiling(rows, width, warps=clamp(power_of_two(cols // 1536), 4, 16))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -99,10 +99,14 @@ def _launch(kernel: Any, *inputs: torch.Tensor) -> torch.Tensor:
     return result
 
 
+def forward(x: torch.Tensor) -> torch.Tensor:
+    return _launch(probabilities, x)
+
+
 class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
-        y = _launch(probabilities, x)
+        y = forward(x)
         ctx.save_for_backward(y)
         return y
 
@@ -112,8 +116,8 @@ class _Softmax(torch.autograd.Function):
 
 
 def softmax(x: torch.Tensor) -> torch.Tensor:
-    y: torch.Tensor = _Softmax.apply(x.contiguous()) if x.requires_grad else _launch(probabilities, x.contiguous())
-    return y
+    compute: Callable[..., torch.Tensor] = _Softmax.apply if x.requires_grad else forward
+    return compute(x.contiguous())
 
 
 def build(case: Case) -> Callable[..., torch.Tensor]:

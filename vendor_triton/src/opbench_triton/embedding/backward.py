@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from opbench_triton.rounding import store_rounded
-from opbench_triton.tiling import Tiling, ceil_div, clamp, power_of_two
+from opbench_triton.tiling import Tiling, ceil_div, power_of_two
 
 MOST_IDS = 2**31 - 1
 _GROUP = 64
@@ -19,9 +19,9 @@ _IDS_A_PROGRAM = 512
 
 
 @functools.cache
-def choose_tiling(dim: int, itemsize: int) -> Tiling:
+def choose_tiling(dim: int) -> Tiling:
     cols = min(power_of_two(dim), 256)
-    return Tiling(rows=clamp(2048 // cols, 1, 128), cols=cols, warps=4)
+    return Tiling(rows=min(1024 // cols, 64), cols=cols, warps=2)
 
 
 @triton.jit(do_not_specialize=["bags"])
@@ -136,7 +136,7 @@ def backward(dy: torch.Tensor, ids: torch.Tensor, rows: int) -> torch.Tensor:
         ids, ranks, ends, lists, owners, count, bag_size, _GROUP, _IDS_A_PROGRAM
     )
 
-    tile = choose_tiling(dim, dy.itemsize)
+    tile = choose_tiling(dim)
     sum_groups[groups,](dy, scales, ends, lists, owners, hot_sums, dim, _GROUP, min(tile.cols, 128))
     sum_rows[ceil_div(rows, tile.rows) * ceil_div(dim, tile.cols),](
         dy, scales, ends, lists, hot_sums, dweight, rows, dim, _GROUP, tile.rows, tile.cols, num_warps=tile.warps

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from opbench_triton.rounding import store_rounded
-from opbench_triton.tiling import ceil_div, clamp, power_of_two
+from opbench_triton.tiling import ceil_div, power_of_two
 
 
 class Gather(NamedTuple):
@@ -24,7 +24,7 @@ class Gather(NamedTuple):
 def choose_gather(bag_size: int, dim: int, itemsize: int) -> Gather:
     cols = min(power_of_two(dim), 512 // itemsize)
     slots = min(power_of_two(bag_size), 8)
-    return Gather(bags=clamp(2048 // (cols * itemsize), 1, 128), slots=slots, cols=cols, warps=4)
+    return Gather(bags=min(512 // (cols * itemsize), 32), slots=slots, cols=cols, warps=1)
 
 
 @triton.jit(do_not_specialize=["bags"])

@@ -11,19 +11,24 @@ import triton
 import triton.language as tl
 
 from opbench_triton.rounding import store_rounded
-from opbench_triton.tiling import Tiling, ceil_div, clamp, multiprocessors, power_of_two
+from opbench_triton.tiling import Tiling, ceil_div, clamp, multiprocessors, power_of_two, shared_memory
 
 _WIDEST_TILE = 8192
+_TALLEST_TILE = 256
+_TILE_BYTES = 16384
+_BYTES_IN_FLIGHT = 65536  # What a multiprocessor needs on its way to hide the latency of memory.
+_SHARED_RESERVE = 16384
 
 
 @functools.cache
-def choose_tiling(cols: int, itemsize: int) -> Tiling:
-    width = power_of_two(cols)
-    if width > _WIDEST_TILE:
-        return Tiling(rows=1, cols=4096, warps=8, stages=3, residents=2)
-    if width == _WIDEST_TILE:
-        return Tiling(rows=1, cols=width, warps=16, stages=3 if itemsize == 2 else 2)
-    return Tiling(rows=4096 // width, cols=width, warps=8, stages=3, residents=2)
+def choose_tiling(cols: int, itemsize: int, device: torch.device) -> Tiling:
+    """One large tile on each multiprocessor: few threads spend least on exchanging sums, and few shares on adding."""
+    width = power_of_two(cols) if cols <= _WIDEST_TILE else _WIDEST_TILE // 2
+    rows = 1 if cols > width else clamp(_TILE_BYTES // (width * itemsize), 1, _TALLEST_TILE)
+    # Each stage after the first holds a tile of x and one of dy in shared memory.
+    wanted = 1 + ceil_div(_BYTES_IN_FLIGHT, 2 * rows * min(cols, width) * itemsize)
+    fitting = 1 + (shared_memory(device) - _SHARED_RESERVE) // (2 * rows * width * itemsize)
+    return Tiling(rows, width, warps=8, stages=min(max(wanted, 3), fitting, 5))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -120,7 +125,7 @@ def backward(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The gradients of x, the weight and, where there are `means`, the bias."""
     rows, cols = x.shape
-    tile = choose_tiling(cols, x.itemsize)
+    tile = choose_tiling(cols, x.itemsize, x.device)
     col_tiles = ceil_div(cols, tile.cols)
     most_shares = max(multiprocessors(x.device) * tile.residents // col_tiles, 1)
     count = clamp(ceil_div(rows, tile.rows), 1, most_shares)
@@ -134,6 +139,6 @@ def backward(
         *saved, projections, dx, shares, rows, cols, tile.rows, tile.cols, tile.stages, num_warps=tile.warps
     )
     height = power_of_two(most_shares)
-    width = clamp(power_of_two(cols // 256), 8, max(8192 // height, 8))
+    width = clamp(power_of_two(cols // (2 * multiprocessors(x.device))), 8, max(8192 // height, 8))
     add_shares[ceil_div(cols, width), vectors](shares, totals, count, cols, height, width, num_warps=8)
     return dx, totals[0], None if means is None else totals[1]

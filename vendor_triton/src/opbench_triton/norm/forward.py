@@ -18,7 +18,7 @@ def choose_tiling(cols: int, itemsize: int) -> Tiling:
     if width > _WIDEST_TILE:
         return Tiling(rows=1, cols=16384, warps=32)
     rows = max(4096 // (width * itemsize), 1)
-    return Tiling(rows, width, warps=clamp(width // 512, 4, 16))
+    return Tiling(rows, width, warps=clamp(power_of_two(cols // 1536), 4, 16))
 
 
 # The width is a constant of each kernel, so that loads are as wide as the rows' alignment allows.

@@ -25,11 +25,9 @@ class _Norm(torch.autograd.Function):
 
 def norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, eps: float) -> torch.Tensor:
     """Layer norm of a matrix if there is a bias, else RMS norm."""
-    tensors = (x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous())
-    if any(each is not None and each.requires_grad for each in tensors):
-        y: torch.Tensor = _Norm.apply(*tensors, eps)
-        return y
-    return forward(*tensors, eps)
+    tracked = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    compute: Callable[..., torch.Tensor] = _Norm.apply if tracked else forward
+    return compute(x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous(), eps)
 
 
 def build(case: Case) -> Callable[..., torch.Tensor]:

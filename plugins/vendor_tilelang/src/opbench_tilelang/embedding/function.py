@@ -49,8 +49,8 @@ class _BagMean(torch.autograd.Function):
 
 
 def embedding_bag_mean(weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    means: torch.Tensor = _BagMean.apply(weight.contiguous(), ids.contiguous())
-    return means
+    compute: Callable[..., torch.Tensor] = _BagMean.apply
+    return compute(weight.contiguous(), ids.contiguous())
 
 
 def build(case: Case) -> Callable[..., torch.Tensor]:

@@ -3,6 +3,8 @@
 The backward pass is a counting sort of the bags by table row, then a gather from dy that writes each row once.
 """
 
+# mypy: disable-error-code="valid-type"
+
 from typing import Any
 
 import tilelang.language as T
@@ -39,7 +41,7 @@ def forward(bag_size: int, dim: int, dtype: str) -> Any:
         weight: T.Tensor((rows, dim), dtype),
         ids: T.Tensor((bags, bag_size), "int64"),
         means: T.Tensor((bags, dim), dtype),
-    ):
+    ) -> None:
         with T.Kernel(_blocks(bags, dim // vector), threads=_THREADS) as block:
             bag, piece = _item_and_piece(block, dim // vector)
             wanted, loaded = T.alloc_local((slots,), "int32"), T.alloc_local((slots, vector), dtype)
@@ -73,7 +75,9 @@ def count_ids() -> Any:
     uses, rows = T.dynamic("uses"), T.dynamic("rows")
 
     @T.prim_func
-    def count(ids: T.Tensor((uses,), "int64"), counts: T.Tensor((rows,), "int32"), ranks: T.Tensor((uses,), "int32")):
+    def count(
+        ids: T.Tensor((uses,), "int64"), counts: T.Tensor((rows,), "int32"), ranks: T.Tensor((uses,), "int32")
+    ) -> None:
         with T.Kernel(_blocks(uses), threads=_THREADS) as block:
             use = block * _THREADS + T.get_thread_binding()
             row = T.cast(ids[use], "int32")
@@ -90,7 +94,7 @@ def backward(bag_size: int, dim: int, dtype: str) -> Any:
     pieces = dim // vector
 
     @T.macro
-    def add_bags(dy: Any, scales: Any, lists: Any, first: Any, count: Any, piece: Any, total: Any):
+    def add_bags(dy: Any, scales: Any, lists: Any, first: Any, count: Any, piece: Any, total: Any) -> None:
         loaded = T.alloc_local((vector,), dtype)
         for step in T.serial(count):
             bag = _held(lists[first + step])
@@ -111,7 +115,7 @@ def backward(bag_size: int, dim: int, dtype: str) -> Any:
         scales: T.Tensor((bags,), _F32),
         hot_sums: T.Tensor((groups, dim), _F32),
         dweight: T.Tensor((rows, dim), dtype),
-    ):
+    ) -> None:
         with T.Kernel(_blocks(uses), threads=_THREADS) as block:
             use = block * _THREADS + T.get_thread_binding()
             row, kept = T.cast(ids[use], "int32"), T.alloc_var("int32", init=0)

@@ -3,6 +3,8 @@
 Persistent blocks write dx and their shares of the weight's and bias's gradients, which a last kernel adds up.
 """
 
+# mypy: disable-error-code="valid-type"
+
 from typing import Any
 
 import tilelang.language as T
@@ -29,7 +31,7 @@ def kernel(cols: int, dtype: str, centred: bool, count: int, spread: Spread) -> 
     depth = 1024 // strip
 
     @T.macro
-    def project(dy: Any, x: Any, weight: Any, statistics: Any, projections: Any):
+    def project(dy: Any, x: Any, weight: Any, statistics: Any, projections: Any) -> None:
         """Σ g · n and Σ g, for rows that are longer than a tile."""
         with T.Kernel(rows, threads=spread.threads) as row:
             values, incoming = T.alloc_fragment((1, width), dtype), T.alloc_fragment((1, width), dtype)
@@ -55,7 +57,9 @@ def kernel(cols: int, dtype: str, centred: bool, count: int, spread: Spread) -> 
                 projections[row, 1] = level[i]
 
     @T.macro
-    def fetch(dy: Any, x: Any, statistics: Any, top: Any, left: Any, incoming: Any, values: Any, mean: Any, scale: Any):
+    def fetch(
+        dy: Any, x: Any, statistics: Any, top: Any, left: Any, incoming: Any, values: Any, mean: Any, scale: Any
+    ) -> None:
         T.copy(x[top, left], values)
         T.copy(dy[top, left], incoming)
         for i in T.Parallel(height):
@@ -63,7 +67,7 @@ def kernel(cols: int, dtype: str, centred: bool, count: int, spread: Spread) -> 
             scale[i] = statistics[top + i, 1]
 
     @T.macro
-    def sweep(dy: Any, x: Any, weight: Any, statistics: Any, projections: Any, dx: Any, shares: Any):
+    def sweep(dy: Any, x: Any, weight: Any, statistics: Any, projections: Any, dx: Any, shares: Any) -> None:
         with T.Kernel(tiles, count, threads=spread.threads) as (tile, share):
             next_x, next_dy = T.alloc_fragment((height, width), dtype), T.alloc_fragment((height, width), dtype)
             weights, results = T.alloc_fragment((height, width), dtype), T.alloc_fragment((height, width), dtype)
@@ -112,7 +116,7 @@ def kernel(cols: int, dtype: str, centred: bool, count: int, spread: Spread) -> 
                 T.copy(column_sums, shares[1, share, left])
 
     @T.macro
-    def add_shares(shares: Any, totals: Any):
+    def add_shares(shares: Any, totals: Any) -> None:
         with T.Kernel(T.ceildiv(cols, strip), vectors, threads=256) as (across, vector):
             parts, total = T.alloc_fragment((depth, strip), _F32), T.alloc_fragment((strip,), _F32)
             T.clear(parts)
@@ -132,7 +136,7 @@ def kernel(cols: int, dtype: str, centred: bool, count: int, spread: Spread) -> 
         shares: T.Tensor((vectors, count, cols), _F32),
         dx: T.Tensor((rows, cols), dtype),
         totals: T.Tensor((vectors, cols), dtype),
-    ):
+    ) -> None:
         if tiles > 1:
             project(dy, x, weight, statistics, projections)
         sweep(dy, x, weight, statistics, projections, dx, shares)

@@ -1,5 +1,7 @@
 """The forward pass. The width is compiled in; the number of rows is not, so that a sweep over rows compiles once."""
 
+# mypy: disable-error-code="valid-type"
+
 from typing import Any
 
 import tilelang.language as T
@@ -13,7 +15,7 @@ def choose_spread(cols: int, dtype: str) -> Spread:
     return spread_row(cols, dtype, values=32, threads=128, most_lanes=1024)
 
 
-def kernel(cols: int, dtype: str, centred: bool, saves: bool, spread: Spread) -> Any:
+def kernel(cols: int, dtype: str, centred: bool, spread: Spread) -> Any:
     """With `saves`, each row's mean and 1 / √(variance + eps) go to `statistics`."""
     rows, height, width = T.dynamic("rows"), spread.rows, spread.cols
     tiles = spread.tiles(cols)
@@ -26,7 +28,8 @@ def kernel(cols: int, dtype: str, centred: bool, saves: bool, spread: Spread) ->
         y: T.Tensor((rows, cols), dtype),
         statistics: T.Tensor((rows, 2), _F32),
         eps: T.float32,
-    ):
+        saves: T.int32,
+    ) -> None:
         with T.Kernel(T.ceildiv(rows, height), threads=spread.threads) as block:
             values, results = T.alloc_fragment((height, width), dtype), T.alloc_fragment((height, width), dtype)
             weights, biases = T.alloc_fragment((height, width), dtype), T.alloc_fragment((height, width), dtype)
@@ -57,7 +60,7 @@ def kernel(cols: int, dtype: str, centred: bool, saves: bool, spread: Spread) ->
             T.reduce_sum(terms, scale, dim=1)
             for i in T.Parallel(height):
                 scale[i] = T.rsqrt(scale[i] / cols + eps)
-            if saves:
+            if saves != 0:
                 for i in T.Parallel(height):
                     statistics[top + i, 0] = mean[i]
                     statistics[top + i, 1] = scale[i]

@@ -19,7 +19,7 @@ class _Kernels:
     def __init__(self, cols: int, dtype: str, centred: bool, differentiable: bool, multiprocessors: int) -> None:
         self.vectors = 2 if centred else 1
         spread = forward.choose_spread(cols, dtype)
-        self.forward = tilelang.compile(forward.kernel(cols, dtype, centred, differentiable, spread))
+        self.forward = tilelang.compile(forward.kernel(cols, dtype, centred, spread))
         if differentiable:
             spread = backward.choose_spread(cols, dtype)
             self.shares = backward.count_shares(cols, spread, multiprocessors)
@@ -36,7 +36,9 @@ class _Norm(torch.autograd.Function):
     ) -> torch.Tensor:
         y, statistics = torch.empty_like(x), x.new_empty(len(x), 2, dtype=torch.float32)
         if len(x):
-            kernels.forward(x, weight, weight if bias is None else bias, y, statistics, eps)
+            kernels.forward(
+                x, weight, weight if bias is None else bias, y, statistics, eps, int(any(ctx.needs_input_grad))
+            )
         ctx.kernels = kernels
         ctx.save_for_backward(x, weight, statistics)
         return y
@@ -53,6 +55,9 @@ class _Norm(torch.autograd.Function):
         return None, None, dx, totals[0], totals[1] if kernels.vectors == 2 else None
 
 
+_norm: Callable[..., torch.Tensor] = _Norm.apply
+
+
 def _build(case: Case, *, centred: bool) -> Callable[..., torch.Tensor]:
     if case["rows"] >= _ROW_LIMIT:
         raise Unsupported(f"takes fewer than {_ROW_LIMIT:,} rows")
@@ -61,8 +66,7 @@ def _build(case: Case, *, centred: bool) -> Callable[..., torch.Tensor]:
     kernels = _compiled(case["cols"], dtype, centred, case.mode != "fwd", multiprocessors)
 
     def norm(x: torch.Tensor, weight: torch.Tensor, eps: float, bias: torch.Tensor | None = None) -> torch.Tensor:
-        y: torch.Tensor = _Norm.apply(kernels, eps, x.contiguous(), weight, bias)
-        return y
+        return _norm(kernels, eps, x.contiguous(), weight, bias)
 
     return norm
 
