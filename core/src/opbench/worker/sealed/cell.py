@@ -23,7 +23,7 @@ _START_SECONDS = 120
 _END_SECONDS = 10
 _LONGEST_REASON = 4000
 _FAILURES = ("unsupported", "rejected", "error", "crash", "oom")
-_SURVIVABLE = ("unsupported", "error", "mismatch")
+_FATAL = ("crash", "timeout", "oom")
 _MOST_KEPT = 16
 _MEMORY_A_KEPT_CELL = 4 * 2**30
 """A device keeps one idle cell for each such part of its memory. A cell's context takes about an eighth of that."""
@@ -120,7 +120,7 @@ class Cell:
         """Ends a job. The process goes too, unless it is fit for the same implementation's next case."""
         with contextlib.suppress(Ended, TypeError):
             self._left = _END_SECONDS
-            if not self.closed and status in ("ok", *_SURVIVABLE) and self.ask("release") <= _MOST_HELD_BYTES:
+            if not self.closed and status not in _FATAL and self.ask("release") <= _MOST_HELD_BYTES:
                 self._mailbox = None
                 self._signal(signal.SIGSTOP)
                 return
@@ -155,6 +155,7 @@ class Cell:
         except Exception as error:
             if self._platform.is_out_of_memory(error):
                 raise
+            self.close()
             raise Ended("rejected", "the code wrote a message of its own to the judge") from error
 
 

@@ -1,0 +1,127 @@
+"""The cases that candidates are graded on, as their baselines' jobs, and the candidates' own jobs on them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from attrs import evolve
+
+import opbench
+from opbench import BadInput, Job, OpInfo, Source
+from opbench_evaluation.records import BACKEND, HELD_OUT, Candidate, Protocol
+from opbench_evaluation.signatures import overload_of
+from opbench_evaluation.tasks import Bank
+
+_HELD_OUT_PRESET = "odd"
+_LEAST_SIZE = 8
+"""A smaller whole number is more likely a dimension's index or a stride than a size."""
+
+Cases = dict[str, list[Job]]
+
+
+def plan_cases(bank: Bank, ops: Sequence[OpInfo], protocol: Protocol, device: Sequence[str]) -> Cases:
+    """For each op: the shown cases, which are timed, and then the held-out ones, which are only checked."""
+    rules = {"bench.sealed": True, "bench.allow_torch": protocol.allow_torch}
+    for key in protocol.keys:
+        if f"bench.{key.lower().replace('-', '_').removeprefix('bench.')}" in rules:
+            raise BadInput(f"{key} cannot be set: candidates always run sealed, and --allow-torch is a flag")
+
+    def plan(templates: dict[str, dict[str, Any]], keys: dict[str, Any]) -> Iterator[Job]:
+        entries = {name: {**each, "backend": _baselines(bank.catalogue.op(name))} for name, each in templates.items()}
+        sources = [source for source in bank.sources if source.loader == "plugin"]
+        sources += [op.source for op in ops if op.name in templates and op.source and op.source not in sources]
+        jobs = opbench.plan(entries, keys=keys | rules, device=device, sources=sources) if entries else []
+        return (job for job in jobs if job.backend == job.baseline)
+
+    cases: Cases = defaultdict(list)
+    for job in plan({op.name: {"preset": protocol.presets} for op in ops}, protocol.keys):
+        cases[job.op].append(job)
+    if len(models := {job.device for jobs in cases.values() for job in jobs}) > 1:
+        raise BadInput(f"an evaluation is of one model of device, not {' and '.join(sorted(models))}")
+    lacking = {op.name: {"preset": "smoke"} for op in ops if _lacking_overloads(op, cases[op.name])}
+    for job in list(plan(lacking, {})) if not protocol.keys.get("overload") else ():
+        op = bank.catalogue.op(job.op)
+        if cases[job.op] and job.case.get("overload") in _lacking_overloads(op, cases[job.op]):
+            cases[job.op].append(_checked_like(job, cases[job.op][0]))
+    if protocol.held_out:
+        templates = {op.name: each for op in ops if cases[op.name] and (each := _held_out(op, cases[op.name][0]))}
+        for job in _planned_where_valid(templates, lambda some: list(plan(some, {}))):
+            shown = cases[job.op]
+            wanted = protocol.keys.get("dtype") is None or job.case.get("dtype") in {e.case.get("dtype") for e in shown}
+            if wanted and all(job.case != each.case for each in shown):
+                shown.append(evolve(_checked_like(job, shown[0]), label=HELD_OUT))
+    return cases
+
+
+def candidate_jobs(bank: Bank, root: Path, candidate: Candidate, cases: Sequence[Job]) -> list[Job]:
+    op = bank.catalogue.op(candidate.op)
+    graded = [
+        job for job in cases if not candidate.overloads or overload_of(op.signatures, job.case) in candidate.overloads
+    ]
+    if not graded:
+        return []
+    own = _source(bank, op, (root / candidate.file).resolve(), candidate, graded[0].platform)
+    has_baseline = any(each.name == graded[0].backend for each in op.backends)
+    return [
+        evolve(
+            job,
+            backend=BACKEND,
+            candidate=candidate.file,
+            sources=(op.source, own) if op.source else (own,),
+            unsupported=job.unsupported if has_baseline else None,
+        )
+        for job in graded
+    ]
+
+
+def _source(bank: Bank, op: OpInfo, path: Path, candidate: Candidate, platform: str) -> Source:
+    if op.name in bank.problems:
+        from opbench_kernel_files.sources import kernelbench_candidate
+
+        return kernelbench_candidate(path, op.name, backend=BACKEND, candidate=candidate.file)
+    with path.open("rb") as file:
+        interpreted = platform == "cpu" and any(b"triton.jit" in line or b"triton import" in line for line in file)
+    args = {"op": op.name, "signatures": op.signatures, "candidate": candidate.file, "sha256": candidate.sha256}
+    return Source("candidate", {**args, "interpreted": interpreted}, (str(path),))
+
+
+def _baselines(op: OpInfo) -> list[str]:
+    """Both, since `torch` stands in where the op's own cannot run."""
+    return list({"torch", *(each.name for each in op.backends if each.name == op.baseline)})
+
+
+def _lacking_overloads(op: OpInfo, cases: Sequence[Job]) -> set[str]:
+    return op.signatures.keys() - {overload_of(op.signatures, job.case) for job in cases}
+
+
+def _checked_like(job: Job, shown: Job) -> Job:
+    return evolve(job, settings=evolve(shown.settings, check_only=True), label=shown.label)
+
+
+def _held_out(op: OpInfo, shown: Job) -> dict[str, Any] | None:
+    """The op's awkward cases, or else a shown one at another size."""
+    if _HELD_OUT_PRESET in op.presets:
+        return {"preset": _HELD_OUT_PRESET}
+    sizes = {name: value for name, value in shown.case.items() if type(value) is int and name in op.params}
+    fitting = (name for name in sizes if sizes[name] >= _LEAST_SIZE and name not in op.choices)
+    name = next((name for name in (op.axis, "batch_size", *fitting) if name in sizes), None)
+    if name is None:
+        return None
+    size = (sizes[name] // 2) | 1
+    return {key: [value] for key, value in (shown.case | {name: size if size < sizes[name] else size + 2}).items()}
+
+
+def _planned_where_valid(
+    templates: dict[str, dict[str, Any]], plan: Callable[[dict[str, Any]], list[Job]]
+) -> list[Job]:
+    """An op need not be defined at a size that was made up for it."""
+    try:
+        return plan(templates)
+    except BadInput as error:
+        if len(templates) == 1:
+            opbench.log.warning(f"{next(iter(templates))} has no held-out case: {error}")
+            return []
+        items = list(templates.items())
+        halves = (items[: len(items) // 2], items[len(items) // 2 :])
+        return [job for half in halves for job in _planned_where_valid(dict(half), plan)]

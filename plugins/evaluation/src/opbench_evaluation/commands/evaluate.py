@@ -1,0 +1,38 @@
+"""`opbench eval`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import opbench
+from opbench_evaluation.commands.shared import exam_options, open_exam, show
+
+
+@click.command("eval")
+@click.argument("folder", type=click.Path(path_type=Path), metavar="DIR")
+@exam_options
+@click.option("--model", metavar="NAME", help="Who wrote the candidates; by default the name of DIR.")
+@click.option("--retry", multiple=True, metavar="STATUS_OR_FLAG,...", help="Resume, and rerun the rows that ended so.")
+@click.option("--executor", default="local", metavar="NAME", help="Where jobs run: local or ray.")
+def command(
+    folder: Path,
+    out: Path | None,
+    model: str | None,
+    resume: bool,
+    retry: tuple[str, ...],
+    executor: str,
+    as_json: bool,
+    **exam: Any,
+) -> int:
+    """Grade and score a folder of machine-written kernels.
+
+    DIR holds round_<i>/<ns>::<op>.py, <ns>__<op>.py or KernelBench's solutions. Each runs in a sealed process, which
+    stops cheating and accidents but is no security sandbox: run untrusted code in a container.
+    """
+    from opbench_evaluation.evaluation import evaluate
+
+    scores, out = evaluate(open_exam(**exam), folder, out, model=model, resume=resume, retry=retry, executor=executor)
+    code = show([scores], as_json=as_json)
+    opbench.log.info(f"scores.json, scores.md and the rows are in {out}")
+    return code

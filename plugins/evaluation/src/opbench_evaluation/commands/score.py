@@ -1,0 +1,25 @@
+"""`opbench score`."""
+
+from pathlib import Path
+
+import click
+
+import opbench
+from opbench_evaluation.commands.shared import show
+
+
+@click.command("score")
+@click.argument("folders", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="DIR...")
+@click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Write scores.json and scores.md here.")
+@opbench.json_option
+def command(folders: tuple[Path, ...], out: Path | None, as_json: bool) -> int:
+    """Set evaluations side by side, by model and device."""
+    from opbench_evaluation.report import write_scores
+    from opbench_evaluation.scores import score_folders
+
+    runs = score_folders(folders)
+    if len({str(run.protocol) for run in runs}) > 1:
+        opbench.log.warning("these runs followed different rules, which the Protocol table lists")
+    if out:
+        write_scores(runs, out)
+    return show(runs, as_json=as_json)

@@ -1,0 +1,74 @@
+"""The flags and the ending that `eval` and `generate` have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+import opbench
+
+if TYPE_CHECKING:
+    from opbench_evaluation.evaluation import Exam
+    from opbench_evaluation.scores import Scores
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+NO_VERDICT = 3
+
+
+def exam_options(command: Command) -> Command:
+    """Adds the arguments of `open_exam`, and `out`, `resume` and `as_json`."""
+    options = [
+        click.option("--dataset", multiple=True, metavar="NAME", help="Score over every op of a dataset."),
+        click.option("--op", "--op-name", "ops", multiple=True, metavar="A,B", help="Score over these ops only."),
+        click.option("--problems", type=click.Path(path_type=Path), metavar="DIR", help="KernelBench's problems."),
+        click.option("--allow-torch", is_flag=True, help="Accept work handed to torch or a vendor library."),
+        click.option("--preset", multiple=True, metavar="NAME", help="The timed cases; standard, or smoke on a CPU."),
+        click.option("--no-held-out", is_flag=True, help="Grade only on the cases that feedback shows."),
+        opbench.run_options,
+        click.option("--resume", is_flag=True, help="Go on from what --out already holds."),
+        opbench.json_option,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def open_exam(
+    dataset: tuple[str, ...],
+    ops: tuple[str, ...],
+    problems: Path | None,
+    allow_torch: bool,
+    preset: tuple[str, ...],
+    no_held_out: bool,
+    device: tuple[str, ...],
+    plugin: tuple[Path, ...],
+    keys: dict[str, list[Any]],
+) -> Exam:
+    from opbench_evaluation.evaluation import Exam
+    from opbench_evaluation.records import Protocol
+    from opbench_evaluation.tasks import dataset_names, open_bank, split_names
+
+    protocol = Protocol(
+        datasets=dataset_names(dataset),
+        allow_torch=allow_torch,
+        held_out=not no_held_out,
+        presets=split_names(preset),
+        keys=keys,
+    )
+    return Exam(bank=open_bank(plugin, problems), protocol=protocol, device=device, ops=split_names(ops))
+
+
+def show(runs: Sequence[Scores], *, as_json: bool) -> int:
+    """Prints the scores, and gives the exit code: failing candidates are data, but one without a verdict is not."""
+    from opbench_evaluation.report import scores_json, scores_text
+
+    click.echo(scores_json(runs) if as_json else scores_text(runs))
+    if unjudged := [each for run in runs for each in run.unjudged]:
+        first = opbench.printable(f"{unjudged[0].file}: {unjudged[0].reason}")
+        opbench.log.warning(f"{len(unjudged):,} candidates have no verdict, and count as failed; the first is {first}")
+        return NO_VERDICT
+    return 0

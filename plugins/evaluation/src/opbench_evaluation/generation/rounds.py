@@ -1,0 +1,117 @@
+"""The LLM track: in each round a model writes one file for each op that is not solved yet."""
+
+import functools
+import time
+
+from attrs import frozen
+
+import opbench
+from opbench import log
+from opbench_evaluation.generation import prompts
+from opbench_evaluation.generation.budget import Budget, estimate_tokens
+from opbench_evaluation.generation.endpoints import Endpoint, NoReply, Reply
+from opbench_evaluation.generation.ledger import Attempt
+from opbench_evaluation.generation.session import Session
+from opbench_evaluation.generation.threads import for_each
+from opbench_evaluation.layouts import file_name
+from opbench_evaluation.verdicts import Verdict
+
+_EMPTY = "the reply was empty"
+_TRUNCATED = "the reply was cut off at the limit on tokens"
+
+
+@frozen(kw_only=True)
+class Sampling:
+    rounds: int
+    all_rounds: bool
+    feedback: bool
+    max_tokens: int
+    token_budget: int | None
+    retries: int
+    workers: int
+
+
+def run_rounds(session: Session, endpoint: Endpoint, sampling: Sampling) -> None:
+    """Stops after a round that could not be completed, so that a round always means one try at every open op."""
+    sampler = _Sampler(session, endpoint, sampling)
+    session.grade()
+    for number in range(sampling.rounds):
+        sampled = session.samples()
+        open_ops = [
+            op.name
+            for op in session.ops
+            if (op.name, number) not in sampled
+            and (sampling.all_rounds or not any(each.passed for each in _verdicts(session, op.name, number)))
+        ]
+        if open_ops:
+            log.info(f"round {number}: asking for {len(open_ops):,} of {len(session.ops):,} ops")
+            for_each(open_ops, functools.partial(sampler.sample, number), sampling.workers)
+            session.grade()
+        if session.unfinished:
+            return
+
+
+def _verdicts(session: Session, op: str, before: int) -> list[Verdict]:
+    outcomes = session.scores.operators if session.scores else ()
+    return [each for outcome in outcomes if outcome.op == op for each in outcome.candidates if each.round < before]
+
+
+class _Sampler:
+    def __init__(self, session: Session, endpoint: Endpoint, sampling: Sampling) -> None:
+        self._session, self._endpoint, self._sampling = session, endpoint, sampling
+        self._budget = Budget(sampling.token_budget, lambda: sum(each.tokens for each in session.ledger.attempts))
+
+    def sample(self, number: int, op: str) -> None:
+        """An endpoint's failure or the end of the budget is never the model's: neither leaves a sample."""
+        session, sampling = self._session, self._sampling
+        prompt = self._prompt(op, number)
+        for retries_left in reversed(range(sampling.retries + 1)):
+            with self._budget.allowance(prompt, sampling.max_tokens) as allowed:
+                if not allowed:
+                    break
+                started = time.monotonic()
+                try:
+                    reply = self._endpoint.ask(prompt, allowed)
+                except NoReply as error:
+                    session.unfinished = opbench.printable(f"the endpoint gave no reply for {op}: {error}")
+                    return
+                problem = _TRUNCATED if reply.truncated else None if reply.text.strip() else _EMPTY
+                cut_by_budget = reply.truncated and allowed < sampling.max_tokens
+                is_sample = not cut_by_budget and not (problem == _EMPTY and retries_left)
+                file = self._save(op, number, prompt, reply) if is_sample else None
+                session.record(_attempt(op, number, prompt, reply, file, problem, time.monotonic() - started))
+            if is_sample:
+                return
+            if cut_by_budget:
+                break
+        session.unfinished = f"the budget of {sampling.token_budget:,} tokens is spent"
+
+    def _prompt(self, op: str, number: int) -> str:
+        session = self._session
+        last = (_verdicts(session, op, number) or [None])[-1]
+        if not self._sampling.feedback or last is None or last.passed:
+            return prompts.prompt(session.tasks[op])
+        attempt = session.samples().get((op, last.round))
+        failure = f"It failed: {attempt.problem}." if attempt and attempt.problem else prompts.failure_text(last)
+        return prompts.prompt(session.tasks[op], opbench.read_text(session.folder / last.file).strip(), failure)
+
+    def _save(self, op: str, number: int, prompt: str, reply: Reply) -> str:
+        file = f"round_{number}/{file_name(self._session.exam.bank, op, number)}"
+        self._session.write(f"transcripts/{file.removesuffix('.py')}.md", f"{prompt}\n---\n\n{reply.text}\n")
+        self._session.write(file, prompts.code_in(reply.text))
+        return file
+
+
+def _attempt(
+    op: str, number: int, prompt: str, reply: Reply, file: str | None, problem: str | None, seconds: float
+) -> Attempt:
+    return Attempt(
+        op=op,
+        round=number,
+        file=file,
+        problem=problem,
+        input_tokens=estimate_tokens(prompt) if reply.input_tokens is None else reply.input_tokens,
+        output_tokens=estimate_tokens(reply.text) if reply.output_tokens is None else reply.output_tokens,
+        tokens_estimated=None in (reply.input_tokens, reply.output_tokens),
+        seconds=round(seconds, 3),
+    )

@@ -1,0 +1,122 @@
+"""Finds candidate files in the layouts of KernelGenBench and KernelBench, and names new ones."""
+
+import ast
+import hashlib
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from opbench import BadInput, OpInfo, log
+from opbench_evaluation.records import Candidate
+from opbench_evaluation.signatures import function_names
+from opbench_evaluation.tasks import Bank
+
+LARGEST_CANDIDATE_BYTES = 2**20
+AGENT_FOLDER = "kernels"
+
+_ROUND = re.compile(r"round_?(\d+)", re.IGNORECASE)
+_SAMPLE = re.compile(r"level_(\d+)_problem_(\d+)_sample_(\d+)_kernel", re.IGNORECASE)
+_MOST_NAMED = 5
+
+
+def find_candidates(root: Path, bank: Bank) -> tuple[list[Candidate], tuple[int, ...]]:
+    """The candidates by round, and the rounds, empty ones too. A file that is named after no op is passed over."""
+    if not root.is_dir():
+        raise BadInput(f"{root} is not a folder of candidates" if root.exists() else f"there is no folder {root}")
+    rounds = {
+        each: int(named[1]) for each in root.iterdir() if each.is_dir() and (named := _ROUND.fullmatch(each.name))
+    }
+    folders = rounds or {root: 0, root / AGENT_FOLDER: 0}
+    named_ops = _ops_by_file_name(bank)
+    found: dict[tuple[int, str], Candidate] = {}
+    strays = []
+    for folder, folder_round in sorted(folders.items()):
+        for path in sorted(each for each in folder.glob("*") if each.suffix.lower() == ".py" and each.is_file()):
+            sample = _SAMPLE.fullmatch(path.stem)
+            op = _problem_op(bank, int(sample[1]), int(sample[2])) if sample else named_ops.get(path.stem.lower())
+            if op is None:
+                strays.append(path)
+                continue
+            candidate = _candidate(root, path, op, int(sample[3]) if sample else folder_round)
+            if (other := found.setdefault((candidate.round, op.name), candidate)) != candidate:
+                raise BadInput(f"{other.file} and {candidate.file} in {root} are both round {other.round} of {op.name}")
+    _explain_strays(root, strays, bank, anything_found=bool(found))
+    return [found[key] for key in sorted(found)], tuple(sorted({*rounds.values(), *(key[0] for key in found)}))
+
+
+def file_name(bank: Bank, op: str, round_number: int, *, separator: str = "::") -> str:
+    if problem := bank.problems.get(op):
+        return f"level_{problem.level or 0}_problem_{problem.number}_sample_{round_number}_kernel.py"
+    return f"{_without_slashes(op).replace('::', separator)}.py"
+
+
+def _without_slashes(name: str) -> str:
+    return name.replace("/", "__")
+
+
+def _ops_by_file_name(bank: Bank) -> dict[str, OpInfo]:
+    ops = bank.catalogue.ops
+    names = [*((alias, op) for op in ops for alias in op.aliases), *((op.name, op) for op in ops)]
+    return {
+        _without_slashes(name).replace("::", separator).lower(): op for name, op in names for separator in ("__", "::")
+    }
+
+
+def _problem_op(bank: Bank, level: int, number: int) -> OpInfo | None:
+    fitting = (name for name, each in bank.problems.items() if each.number == number and each.level in (level, None))
+    return next(map(bank.catalogue.op, fitting), None)
+
+
+def _candidate(root: Path, path: Path, op: OpInfo, round_number: int) -> Candidate:
+    try:
+        with path.open("rb") as file:
+            code = file.read(LARGEST_CANDIDATE_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    overloads: tuple[str, ...] = ()
+    if len(op.signatures) > 1 and len(code) <= LARGEST_CANDIDATE_BYTES:
+        defined = set(_defined_names(code))
+        overloads = tuple(
+            key for key in op.signatures if defined.intersection(function_names(op.name, op.signatures, key))
+        )
+    return Candidate(
+        op=op.name,
+        file=path.relative_to(root).as_posix(),
+        round=round_number,
+        sha256=hashlib.sha256(code).hexdigest(),
+        overloads=overloads,
+    )
+
+
+def _defined_names(code: bytes) -> Iterator[str]:
+    """Read from the text, so that a candidate cannot decide to leave out a case once it has seen it."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            waiting: list[ast.AST] = [ast.parse(code)]
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return
+    while waiting:
+        match node := waiting.pop():
+            case ast.FunctionDef() | ast.ClassDef():
+                yield node.name
+            case ast.Name(ctx=ast.Store()):
+                yield node.id
+            case ast.alias():
+                yield node.asname or node.name
+            case _:
+                waiting += ast.iter_child_nodes(node)
+
+
+def _explain_strays(root: Path, strays: list[Path], bank: Bank, *, anything_found: bool) -> None:
+    if not bank.problems and any(_SAMPLE.fullmatch(path.stem) for path in strays):
+        raise BadInput(f"{root} holds KernelBench solutions: give the folder of their problems with --problems")
+    if strays and not anything_found:
+        unknown = BadInput.unknown("op", strays[0].stem, (op.name for op in bank.catalogue.ops))
+        raise BadInput(f"no file in {root} is named after an op: {unknown}")
+    if not anything_found:
+        raise BadInput(f"there is no candidate in {root}: they are named like round_0/aten::add.py or aten__add.py")
+    if strays:
+        names = ", ".join(path.relative_to(root).as_posix() for path in strays[:_MOST_NAMED])
+        more = f" and {len(strays) - _MOST_NAMED:,} more" if len(strays) > _MOST_NAMED else ""
+        log.warning(f"left out, since no op has such a name: {names}{more}")

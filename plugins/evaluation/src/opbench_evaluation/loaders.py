@@ -1,0 +1,113 @@
+"""Worker side: a candidate file as an implementation, and an op's definition as text for a prompt."""
+
+import hashlib
+import importlib
+import inspect
+import os
+import re
+import sys
+import textwrap
+from collections.abc import Callable, Iterator
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+import opbench
+from opbench import Case, Implementation, Loader, Op, OpbenchError, Source, hookimpl
+from opbench_evaluation.layouts import LARGEST_CANDIDATE_BYTES
+from opbench_evaluation.records import BACKEND
+from opbench_evaluation.signatures import caller, function_names, overload_of
+
+_USUAL_IMPORTS = {"torch": "torch", "triton": "triton", "tl": "triton.language"}
+
+
+def _load_candidate(source: Source) -> Iterator[Implementation]:
+    """Runs none of the file: only `build` does, in a sealed process."""
+    args = source.args
+
+    def build(case: Case) -> Callable[..., Any]:
+        if args["interpreted"]:
+            os.environ["TRITON_INTERPRET"] = "1"
+        module = _imported(Path(source.files[0]), args["sha256"])
+        overload = overload_of(args["signatures"], case)
+        names = function_names(args["op"], args["signatures"], overload)
+        for name in names:
+            if callable(function := getattr(module, name, None)):
+                return caller(function, args["signatures"].get(overload))
+        raise OpbenchError(f"the file defines no function {' or '.join(names)}")
+
+    yield Implementation(
+        op=args["op"], backend=BACKEND, candidate=args["candidate"], build=build, interpreted=args["interpreted"]
+    )
+
+
+def _imported(path: Path, sha256: str) -> ModuleType:
+    """As KernelGenBench's loader does, it supplies the usual imports that a file leaves out."""
+    name = f"opbench_candidate_{sha256[:16]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    if path.stat().st_size > LARGEST_CANDIDATE_BYTES:
+        raise OpbenchError(f"the file is larger than the limit of {LARGEST_CANDIDATE_BYTES // 2**20} MiB")
+    code = path.read_bytes()
+    if hashlib.sha256(code).hexdigest() != sha256:
+        raise OpbenchError("the file has changed since the evaluation began")
+    compiled = compile(code, str(path), "exec", dont_inherit=True)
+    spec = spec_from_loader(name, SourceFileLoader(name, str(path)))
+    assert spec is not None
+    module = module_from_spec(spec)
+    for alias, package in _USUAL_IMPORTS.items():
+        if re.search(rf"\b{alias}\.\w".encode(), code):
+            setattr(module, alias, importlib.import_module(package))
+    sys.path.append(str(path.parent))
+    sys.modules[name] = module
+    try:
+        exec(compiled, vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _load_definitions(source: Source) -> Iterator[Op]:
+    """Ops live only in workers, so each definition travels to the parent as the description of an op of its own."""
+    known = opbench.registry([opbench.from_data(each, Source) for each in source.args["sources"]])
+    for name, params in source.args["cases"].items():
+        yield Op(name=f"definition of {name}", inputs=dict, description=_definition(known.op(name), params))
+
+
+def _definition(op: Op, params: dict[str, Any]) -> str:
+    inputs = op.inputs(Case({**op.params, **params}))
+    roles = dict.fromkeys(op.mutates, " (changed in place)") | dict.fromkeys(op.outputs, " (to be written)")
+    parts = [f"For {opbench.format_case(params)} the arguments are:\n"]
+    parts += [f"- `{name}`: {_described(value)}{roles.get(name, '')}" for name, value in inputs.items()]
+    if not op.signatures:
+        parts.insert(0, f"Define this function:\n\n    def {op.name.rpartition('::')[2]}({', '.join(inputs)})\n")
+    if reference := _source_of(op.reference):
+        parts.append(f"\nThis is the mathematics, in torch:\n\n```python\n{reference}\n```")
+    return "\n".join(parts)
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"tensor of {value.dtype}, shape {list(value.shape)}, strides {list(value.stride())}"
+    return f"[{'; '.join(map(_described, value))}]" if isinstance(value, list | tuple) else repr(value)
+
+
+def _source_of(function: Any) -> str | None:
+    """Only a plain function's text says what it computes: a closure's depends on values that it does not show."""
+    if not inspect.isfunction(function) or function.__closure__ or function.__name__ == "<lambda>":
+        return None
+    try:
+        return textwrap.dedent(inspect.getsource(function)).strip()
+    except OSError:
+        return None
+
+
+@hookimpl
+def opbench_loaders() -> Iterator[Loader]:
+    yield Loader(name="candidate", load=_load_candidate)
+    yield Loader(name="definitions", load=_load_definitions)

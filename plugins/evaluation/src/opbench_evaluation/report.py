@@ -1,0 +1,180 @@
+"""Scores as `scores.json`, as `scores.md` and on a terminal."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import opbench
+from opbench.reporters.text import plain_table
+from opbench_evaluation.portability import portability
+from opbench_evaluation.records import FORMAT
+from opbench_evaluation.scores import Outcome, Scores, Summary
+
+_SHOWN_K = (1, 2, 3, 5, 10, 20, 50, 100)
+_LONGEST_REASON = {"markdown": 300, "terminal": 110}
+_MOST_ON_A_TERMINAL = 30
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$!#]")
+_LEGEND = (
+    "Shares are of all operators: a missing or failed candidate counts against them. A speedup is the geometric mean "
+    "over an operator's timed cases, and then over the `timed` operators, each by its first candidate that passed; "
+    "`with launch` is the same by the host's clock. fast_p is the share that is right and more than p times as fast. "
+    "pass@k by round is the share solved in the first k rounds (KernelGenBench's); unbiased is 1 − C(n−c, k) / C(n, k) "
+    "(KernelBench's), over the n rounds in which every operator was sampled."
+)
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def scores_json(runs: Sequence[Scores]) -> str:
+    return opbench.to_json({"format": FORMAT, "runs": runs, "portability": portability(runs)}, indent=2)
+
+
+def write_scores(runs: Sequence[Scores], folder: Path) -> None:
+    opbench.write_text(folder / "scores.json", scores_json(runs) + "\n")
+    parts = ["# Scores", _LEGEND, *map(_markdown, _tables(runs, _LONGEST_REASON["markdown"], each_operator=True))]
+    opbench.write_text(folder / "scores.md", "\n\n".join(parts) + "\n")
+
+
+def scores_text(runs: Sequence[Scores]) -> str:
+    brief = len(runs) == 1 and len(runs[0].operators) <= _MOST_ON_A_TERMINAL
+    tables = _tables(runs, _LONGEST_REASON["terminal"], each_operator=brief)
+    return "\n\n".join(f"{_one_line(each.title)}\n{plain_table(each.header, each.rows)}" for each in tables)
+
+
+def _tables(runs: Sequence[Scores], longest_reason: int, *, each_operator: bool) -> Iterator[Table]:
+    names = _names(runs)
+    named = list(zip(names, runs, strict=True))
+    lines = [(name, source, summary) for name, run in named for source, summary in _sources(run)]
+    tables = [
+        Table(
+            "Accuracy and speed",
+            ["run", "source", "solved", "accuracy", "timed", "speedup", "with launch", *_fast_p_names(runs[0].overall)],
+            [[name, source, *_figures(summary)] for name, source, summary in lines],
+        ),
+        _pass_at_k(lines),
+        _portability(runs),
+        Table("Cost", ["run", "tokens", "tokens per solved operator", "seconds"], [*_costs(named)]),
+        Table(
+            "Bad cases, which give no credit",
+            ["op", "case", "also passed by"],
+            [[each.op, each.case, ", ".join(each.passed_by)] for each in {c: 0 for r in runs for c in r.bad_cases}],
+        ),
+        Table(
+            "Protocol",
+            ["run", "rounds", "timed as", "rules", "baselines"],
+            [[name, str(run.rounds), run.scope or "", str(run.protocol), _baselines(run)] for name, run in named],
+        ),
+    ]
+    for name, run in named if each_operator else ():
+        header = ["op", "verdict", "file", "cases", "overloads", "speedup", "with launch", "reason"]
+        tables.append(Table(f"Operators: {name}", header, [_operator(each, longest_reason) for each in run.operators]))
+    return (table for table in tables if table.rows)
+
+
+def _names(runs: Sequence[Scores]) -> list[str]:
+    plain = [f"{run.model} on {run.device}" for run in runs]
+    return [f"{name} ({run.run})" if plain.count(name) > 1 else name for name, run in zip(plain, runs, strict=True)]
+
+
+def _sources(run: Scores) -> list[tuple[str, Summary]]:
+    return [*([("all", run.overall)] if len(run.by_source) > 1 else []), *run.by_source.items()]
+
+
+def _fast_p_names(summary: Summary) -> list[str]:
+    return [f"fast_{p}" for p in summary.fast_p]
+
+
+def _figures(summary: Summary) -> list[str]:
+    return [
+        f"{summary.solved}/{summary.operators}",
+        _share(summary.accuracy),
+        str(summary.timed),
+        _ratio(summary.speedup),
+        _ratio(summary.speedup_with_launch),
+        *map(_share, summary.fast_p.values()),
+    ]
+
+
+def _pass_at_k(lines: Sequence[tuple[str, str, Summary]]) -> Table:
+    lengths = {len(each) for *_, summary in lines for each in (summary.pass_at_k_by_round, summary.pass_at_k_unbiased)}
+    shown = [str(k) for k in sorted({*_SHOWN_K, *lengths}) if k <= max(lengths)]
+    rows = [
+        [name, source, form, *(_share(shares.get(k)) for k in shown)]
+        for name, source, summary in lines
+        for form, shares in (("by round", summary.pass_at_k_by_round), ("unbiased", summary.pass_at_k_unbiased))
+    ]
+    return Table("pass@k", ["run", "source", "form", *(f"pass@{k}" for k in shown)], rows)
+
+
+def _portability(runs: Sequence[Scores]) -> Table:
+    models = portability(runs)
+    devices = sorted({each.device for model in models for each in model.devices})
+    rows = []
+    for model in models:
+        cells = (
+            "; ".join(f"{_share(on.accuracy)} / {_ratio(on.speedup)}" for on in model.devices if on.device == device)
+            for device in devices
+        )
+        rows.append(
+            [model.model, str(model.operators), *(cell or "–" for cell in cells), _share(model.solved_everywhere)]
+        )
+    header = ["model", "operators in common", *devices, "solved on all"]
+    return Table("Portability: accuracy / speedup over each chip's own baseline", header, rows)
+
+
+def _costs(named: Sequence[tuple[str, Scores]]) -> Iterator[list[str]]:
+    for name, run in named:
+        if cost := run.cost:
+            tokens = f"{'about ' if cost.tokens_estimated else ''}{_count(cost.tokens)}"
+            yield [name, tokens, _count(run.tokens_per_solved_operator), _count(cost.seconds)]
+
+
+def _baselines(run: Scores) -> str:
+    used = {(op.source, each.baseline): None for op in run.operators for each in op.candidates if each.baseline}
+    return ", ".join(f"{baseline} for {source}" for source, baseline in sorted(used))
+
+
+def _operator(outcome: Outcome, longest_reason: int) -> list[str]:
+    if (verdict := outcome.deciding) is None:
+        return [outcome.op, outcome.status, *[""] * 6]
+    reason = _one_line(verdict.reason or "")
+    reason = f"held-out case: {reason}" if verdict.held_out else reason
+    return [
+        outcome.op,
+        outcome.status,
+        verdict.file,
+        f"{verdict.passed_cases}/{verdict.cases}",
+        f"{len(verdict.overloads)}/{len(outcome.overloads)}" if outcome.overloads else "",
+        _ratio(verdict.speedup) if verdict.passed else "",
+        _ratio(verdict.speedup_with_launch) if verdict.passed else "",
+        reason if len(reason) <= longest_reason else f"{reason[:longest_reason]}…",
+    ]
+
+
+def _markdown(table: Table) -> str:
+    def escaped(text: str) -> str:
+        return _MARKUP.sub(r"\\\g<0>", _one_line(text))
+
+    lines = [[*map(escaped, table.header)], ["---"] * len(table.header), *([*map(escaped, row)] for row in table.rows)]
+    return "\n".join([f"## {escaped(table.title)}\n", *(f"| {' | '.join(line)} |" for line in lines)])
+
+
+def _one_line(text: str) -> str:
+    return " ".join(opbench.printable(text).split())
+
+
+def _share(value: float | None) -> str:
+    return "–" if value is None else f"{value:.1%}"
+
+
+def _ratio(value: float | None) -> str:
+    return "–" if value is None else f"{value:.2f}×" if value >= 0.1 else f"{value:.2g}×"
+
+
+def _count(value: float | None) -> str:
+    return "–" if value is None else f"{value:,.0f}"

@@ -1,0 +1,181 @@
+"""From verdicts to scores. docs/evaluation.md gives each formula."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from attrs import frozen
+
+import opbench
+from opbench import BadInput
+from opbench_evaluation.records import MANIFEST_FILE, Cost, Manifest, Protocol, Task, read_record
+from opbench_evaluation.verdicts import UNJUDGED, Verdict, judge_candidates, mean_speedup
+
+MISSING = "missing"
+FAST_P = (0, 0.5, 0.8, 1, 1.5, 2)
+
+
+@frozen(kw_only=True)
+class Outcome:
+    """One op: its first candidate that passed, or else its last, decides."""
+
+    op: str
+    source: str
+    status: str
+    overloads: tuple[str, ...]
+    speedup: float | None
+    speedup_with_launch: float | None
+    candidates: tuple[Verdict, ...]
+
+    @property
+    def deciding(self) -> Verdict | None:
+        return _deciding(self.candidates)
+
+    @property
+    def solved(self) -> bool:
+        return any(each.passed for each in self.candidates)
+
+
+@frozen(kw_only=True)
+class Summary:
+    """Shares are of all the ops, attempted or not. Speedups are geometric means over those that have one."""
+
+    operators: int
+    solved: int
+    accuracy: float
+    pass_at_k_by_round: dict[str, float]
+    pass_at_k_unbiased: dict[str, float]
+    timed: int
+    speedup: float | None
+    speedup_with_launch: float | None
+    fast_p: dict[str, float]
+    statuses: dict[str, int]
+
+
+@frozen(kw_only=True)
+class BadCase:
+    op: str
+    case: str
+    passed_by: tuple[str, ...]
+
+
+@frozen(kw_only=True)
+class Scores:
+    """One model's candidates on one model of device."""
+
+    model: str
+    device: str
+    run: str
+    protocol: Protocol
+    scope: str | None
+    rounds: int
+    overall: Summary
+    by_source: dict[str, Summary]
+    cost: Cost | None
+    tokens_per_solved_operator: float | None
+    bad_cases: tuple[BadCase, ...]
+    operators: tuple[Outcome, ...]
+
+    @property
+    def unjudged(self) -> list[Verdict]:
+        return [each for outcome in self.operators for each in outcome.candidates if each.status == UNJUDGED]
+
+
+def score_folders(paths: Iterable[Path]) -> list[Scores]:
+    """Of every evaluation at or under the paths, by model and then device."""
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        if not path.is_dir():
+            raise BadInput(f"{path} is not a folder" if path.exists() else f"there is no folder {path}")
+        if not (manifests := sorted(path.rglob(MANIFEST_FILE))):
+            raise BadInput(f"there is no {MANIFEST_FILE} in or under {path}: `opbench eval` writes one")
+        folders |= {each.parent.resolve(): each.parent for each in manifests}
+    return sorted(map(score_folder, folders.values()), key=lambda each: (each.model, each.device))
+
+
+def score_folder(folder: Path) -> Scores:
+    manifest = read_record(folder / MANIFEST_FILE, Manifest)
+    if not (manifest.tasks and manifest.rounds):
+        raise BadInput(f"{folder / MANIFEST_FILE} is damaged: it lists no task or no round")
+    if not (folder / "results.jsonl").is_file():
+        raise BadInput(f"{folder} has no results.jsonl: resume the evaluation")
+    (run,) = opbench.load_runs(folder / "results.jsonl")
+    verdicts = judge_candidates(manifest, run)
+    outcomes = tuple(_outcome(task, verdicts[task.op]) for task in manifest.tasks)
+    by_source: dict[str, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        by_source[outcome.source].append(outcome)
+    samples = _rounds_sampled_in_full(outcomes, manifest.rounds)
+    overall = summarise(outcomes, manifest.rounds, samples)
+    tokens = manifest.cost.tokens if manifest.cost else None
+    bad_cases = (
+        BadCase(op=row.op, case=opbench.format_case(row.case), passed_by=tuple(row.extra.get("passed_by", ())))
+        for row in run.results
+        if "bad_case" in row.flags
+    )
+    return Scores(
+        model=manifest.model,
+        device=manifest.device,
+        run=str(folder),
+        protocol=manifest.protocol,
+        scope=next((row.settings.scope for row in run.results), None),
+        rounds=len(manifest.rounds),
+        overall=overall,
+        by_source={name: summarise(each, manifest.rounds, samples) for name, each in sorted(by_source.items())},
+        cost=manifest.cost,
+        tokens_per_solved_operator=tokens / overall.solved if tokens is not None and overall.solved else None,
+        bad_cases=tuple(dict.fromkeys(bad_cases)),
+        operators=outcomes,
+    )
+
+
+def summarise(outcomes: Sequence[Outcome], rounds: Sequence[int], samples: int) -> Summary:
+    """The first `samples` rounds are those in which every op was sampled, solved or not."""
+
+    def passes(count: int) -> list[int]:
+        return [sum(each.passed and each.round <= rounds[count - 1] for each in op.candidates) for op in outcomes]
+
+    solved = [each for each in outcomes if each.solved]
+    correct = passes(samples)
+    return Summary(
+        operators=len(outcomes),
+        solved=len(solved),
+        accuracy=len(solved) / len(outcomes),
+        pass_at_k_by_round={str(k): fmean(map(bool, passes(k))) for k in range(1, len(rounds) + 1)},
+        pass_at_k_unbiased={str(k): fmean(pass_at_k(samples, c, k) for c in correct) for k in range(1, samples + 1)},
+        timed=sum(each.speedup is not None for each in solved),
+        speedup=mean_speedup(each.speedup for each in solved),
+        speedup_with_launch=mean_speedup(each.speedup_with_launch for each in solved),
+        fast_p={f"{p:g}": sum(p == 0 or (each.speedup or 0) > p for each in solved) / len(outcomes) for p in FAST_P},
+        statuses=dict(Counter(each.status for each in outcomes).most_common()),
+    )
+
+
+def pass_at_k(samples: int, correct: int, k: int) -> float:
+    """The chance that `k` of the samples, drawn without replacement, include a correct one."""
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def _rounds_sampled_in_full(outcomes: Sequence[Outcome], rounds: Sequence[int]) -> int:
+    """Once a solved op is no longer sampled, later rounds say nothing about the chance of one sample."""
+    stops = [op.candidates[-1].round for op in outcomes if [each.passed for each in op.candidates][-1:] == [True]]
+    return sum(each <= min(stops, default=math.inf) for each in rounds)
+
+
+def _deciding(verdicts: Sequence[Verdict]) -> Verdict | None:
+    return next((each for each in verdicts if each.passed), verdicts[-1] if verdicts else None)
+
+
+def _outcome(task: Task, verdicts: Sequence[Verdict]) -> Outcome:
+    deciding = _deciding(verdicts)
+    return Outcome(
+        op=task.op,
+        source=task.source,
+        status=deciding.status if deciding else MISSING,
+        overloads=task.overloads,
+        speedup=deciding.speedup if deciding else None,
+        speedup_with_launch=deciding.speedup_with_launch if deciding else None,
+        candidates=tuple(verdicts),
+    )

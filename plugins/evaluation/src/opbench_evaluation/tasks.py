@@ -1,0 +1,88 @@
+"""The ops that an evaluation is about: installed ones, those of plugin files, or KernelBench's problems."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from attrs import frozen
+
+import opbench
+from opbench import BadInput, Catalogue, OpInfo, Source
+from opbench_evaluation.records import Task
+
+_PROBLEM = re.compile(r"(\d+)_.+\.py", re.IGNORECASE)
+_LEVEL = re.compile(r"level_?(\d+)", re.IGNORECASE)
+
+
+@frozen
+class Problem:
+    """A KernelBench problem. One outside any `level<L>` folder has no level, and answers to any."""
+
+    path: Path
+    level: int | None
+    number: int
+
+    @property
+    def op(self) -> str:
+        return self.path.stem if self.level is None else f"level{self.level}/{self.path.stem}"
+
+
+@frozen(kw_only=True)
+class Bank:
+    """Every op that a candidate could be for."""
+
+    catalogue: Catalogue
+    sources: tuple[Source, ...]
+    problems: dict[str, Problem]
+
+    def in_datasets(self, datasets: Sequence[str]) -> list[OpInfo]:
+        offered = {name for op in self.catalogue.ops for name in op.datasets}
+        if unknown := [name for name in datasets if name not in offered]:
+            raise BadInput.unknown("dataset", unknown[0], offered)
+        return [op for op in self.catalogue.ops if set(datasets) & set(op.datasets)]
+
+    def supplied(self) -> list[OpInfo]:
+        """Those that came from --plugin or --problems."""
+        return [op for op in self.catalogue.ops if op.source]
+
+    def task(self, op: OpInfo) -> Task:
+        if problem := self.problems.get(op.name):
+            source = "kernelbench" if problem.level is None else f"level{problem.level}"
+        else:
+            source = op.name.partition("::")[0] if "::" in op.name else "other"
+        return Task(op=op.name, source=source, overloads=tuple(op.signatures) if len(op.signatures) > 1 else ())
+
+
+def open_bank(plugins: Sequence[Path], problems: Path | None) -> Bank:
+    found = {problem.op: problem for problem in _problems(problems)} if problems else {}
+    sources = opbench.plugin_sources(plugins)
+    if found:
+        from opbench_kernel_files.sources import kernelbench_problem
+
+        sources += [kernelbench_problem(problem.path, name) for name, problem in found.items()]
+    return Bank(catalogue=opbench.catalogue(sources=sources), sources=tuple(sources), problems=found)
+
+
+def dataset_names(given: Iterable[str]) -> tuple[str, ...]:
+    """KernelGenBench's own names work too: `KernelGenBench` is `all`, and `KernelGenBench-aten` is `aten`."""
+    names = (name.lower().removeprefix("kernelgenbench").lstrip("-_") or "all" for name in split_names(given))
+    return tuple(sorted(set(names)))
+
+
+def split_names(given: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.strip() for text in given for name in text.split(",") if name.strip()))
+
+
+def _problems(root: Path) -> list[Problem]:
+    if not root.is_dir():
+        raise BadInput(f"there is no folder {root}")
+    problems = {}
+    for path in sorted(each for pattern in ("*", "*/*", "*/*/*") for each in root.resolve().glob(pattern)):
+        level = _LEVEL.fullmatch(path.parent.name)
+        if (named := _PROBLEM.fullmatch(path.name)) and (level or path.parent == root.resolve()):
+            problem = Problem(path, int(level[1]) if level else None, int(named[1]))
+            if (other := problems.setdefault((problem.level, problem.number), problem)) != problem:
+                raise BadInput(f"{other.path} and {path} are both problem {problem.number}")
+    if not problems:
+        raise BadInput(f"there is no problem in {root}: they are named like level1/19_ReLU.py")
+    return sorted(problems.values(), key=lambda each: (each.level or 0, each.number))

@@ -1,0 +1,117 @@
+"""From a candidate's rows to what it earned."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from statistics import geometric_mean
+
+from attrs import evolve, frozen
+
+import opbench
+from opbench import Result, Run
+from opbench_evaluation.records import HELD_OUT, Candidate, Manifest
+
+PASSED = "passed"
+UNJUDGED = "unjudged"
+BAD_CASE = "bad_case"
+
+
+@frozen(kw_only=True)
+class Verdict:
+    """`status` is `passed`, `bad_case`, `unjudged`, or that of the first row that failed."""
+
+    file: str
+    round: int
+    status: str
+    reason: str | None = None
+    case: str | None = None
+    held_out: bool = False
+    """True if it failed only on cases that feedback never shows."""
+    passed_cases: int = 0
+    cases: int = 0
+    overloads: tuple[str, ...] = ()
+    baseline: str | None = None
+    speedup: float | None = None
+    speedup_with_launch: float | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.status == PASSED
+
+
+def judge_candidates(manifest: Manifest, run: Run) -> dict[str, list[Verdict]]:
+    """Each op's verdicts, by round."""
+    baselines = {_case_key(row): row for row in run.results if row.candidate is None}
+    rows: dict[str | None, list[Result]] = defaultdict(list)
+    for row in run.results:
+        rows[row.candidate].append(row)
+    verdicts: dict[str, list[Verdict]] = defaultdict(list)
+    for candidate in sorted(manifest.candidates, key=lambda each: each.round):
+        pairs = [(row, baselines.get(_case_key(row))) for row in rows[candidate.file]]
+        verdicts[candidate.op].append(_verdict(candidate, pairs, run))
+    return verdicts
+
+
+def mean_speedup(speedups: Iterable[float | None]) -> float | None:
+    known = [each for each in speedups if each]
+    return geometric_mean(known) if known else None
+
+
+def _verdict(candidate: Candidate, pairs: Sequence[tuple[Result, Result | None]], run: Run) -> Verdict:
+    # Only the baseline's row can void a case, since a candidate could make the op's check fail on purpose.
+    graded = [(row, baseline) for row, baseline in pairs if not (baseline and _is_void(baseline, row))]
+    failed = sorted((row for row, _ in graded if not row.correct), key=_telling_first)
+    sound = [(row, baseline) for row, baseline in graded if "bad_case" not in row.flags]
+    verdict = functools.partial(
+        Verdict,
+        file=candidate.file,
+        round=candidate.round,
+        overloads=candidate.overloads,
+        cases=len(graded),
+        passed_cases=len(graded) - len(failed),
+    )
+    if failed and (row := failed[0]).status != "ok":
+        case = opbench.format_case(row.case)
+        return verdict(status=row.status, reason=row.reason, case=case, held_out=row.label == HELD_OUT)
+    if failed:
+        return verdict(status=UNJUDGED, reason="the op has no reference to check it against")
+    if len(pairs) < candidate.jobs:
+        return verdict(
+            status=UNJUDGED, reason=f"{len(pairs)} of its {candidate.jobs} cases have run; resume the evaluation"
+        )
+    if all(row.label == HELD_OUT for row, _ in graded):
+        reason = next((baseline.reason for _, baseline in pairs if baseline), "it defines no overload that has a case")
+        return verdict(status=UNJUDGED, reason=f"no case could be graded: {reason}")
+    if not sound:
+        answers = " or ".join(graded[0][0].extra.get("passed_by", ()))
+        return verdict(status=BAD_CASE, reason=f"every case is also passed by {answers}")
+    timed = [(row, baseline) for row, baseline in sound if baseline and baseline.time_us and row.time_us]
+    return verdict(
+        status=PASSED,
+        baseline=pairs[0][0].baseline,
+        speedup=mean_speedup(_possible_us(baseline, run) / _possible_us(row, run) for row, baseline in timed),
+        speedup_with_launch=mean_speedup(_wall_us(baseline, run) / _wall_us(row, run) for row, baseline in timed),
+    )
+
+
+def _is_void(baseline: Result, row: Result) -> bool:
+    """The op itself fails on this case, or is not defined there."""
+    undefined = baseline.status == row.status == "unsupported" and baseline.reason == row.reason and not row.compile_sec
+    return "reference_failed" in baseline.flags or undefined
+
+
+def _telling_first(row: Result) -> tuple[bool, ...]:
+    return row.status == "ok", row.label == HELD_OUT, "not_run" in row.flags
+
+
+def _possible_us(row: Result, run: Run) -> float:
+    """A time under the device's floor counts as the floor, so that it cannot lift a mean."""
+    return max(row.time_us or 0, opbench.floor_us(row, run.info.peaks(row)) or 0)
+
+
+def _wall_us(row: Result, run: Run) -> float:
+    return max(float(row.extra.get("wall_us") or 0), _possible_us(row, run))
+
+
+def _case_key(row: Result) -> Hashable:
+    return evolve(row, backend="", candidate=None).identity, row.label, row.settings.seed, row.settings.check_only
