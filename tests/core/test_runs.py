@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from attrs import evolve
@@ -13,6 +14,8 @@ from attrs import evolve
 import opbench
 from opbench import BadInput, Check, Peaks, Result, Settings, Timing, Unsupported, Work
 from opbench.analysis.derive import with_flat_series, with_metrics
+from opbench.runner.peaks import environment_with_peaks
+from opbench.store.peaks import store_peaks
 from support.running import QUICK
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/scale.py"
@@ -179,3 +182,13 @@ def test_the_table_marks_the_fastest_correct_backend_and_keeps_text_as_text():
     assert re.findall(r"(\w+) \*", shown.getvalue()) == ["quick"]
     assert all(text in shown.getvalue() for text in ("[bold]bad", "[/oops]", f"noisy: {opbench.FLAGS['noisy']}"))
     assert "\x1b" not in shown.getvalue()
+
+
+@pytest.mark.parametrize(("stored", "contended", "gbps"), [(False, False, 1), (True, True, 1), (True, False, 2)])
+def test_peaks_from_a_shared_device_are_replaced_once_it_is_idle(monkeypatch, tmp_path, stored, contended, gbps):
+    monkeypatch.setenv("OPBENCH_CACHE_DIR", str(tmp_path))
+    environment = opbench.Environment(device=opbench.Device(id="cpu", name="chip", platform="cpu"))
+    store_peaks(environment.device, Peaks(gbps=1, provisional=stored))
+    lane = SimpleNamespace(environment=lambda: environment, ask={"contended": contended, "peaks": {"gbps": 2}}.get)
+    job = SimpleNamespace(unsupported=None, settings=Settings())
+    assert environment_with_peaks(lane, [job]).peaks.gbps == gbps

@@ -63,6 +63,7 @@ if TYPE_CHECKING:
         format_case as format_case,
         format_time as format_time,
         format_value as format_value,
+        plain_table as plain_table,
         printable as printable,
     )
     from opbench.runner.local import run_locally as run_locally
@@ -118,7 +119,7 @@ _HOMES = {
     "reporters.naming": ("backend_name", "case_keys"),
     "reporters.overview": ("overviews",),
     "reporters.table": ("print_table",),
-    "reporters.text": ("format_case", "format_time", "format_value", "printable"),
+    "reporters.text": ("format_case", "format_time", "format_value", "plain_table", "printable"),
     "runner.local": ("run_locally",),
     "store.documents": ("read_document",),
     "store.files": ("cache_dir", "read_text", "write_text"),

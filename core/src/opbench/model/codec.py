@@ -31,10 +31,19 @@ def _finite(value: Any, _: Any) -> float:
     return value  # type: ignore[no-any-return]
 
 
+def _all_finite(values: Any, _: Any) -> tuple[float, ...]:
+    """Rows hold hundreds of samples, too many for a call each."""
+    numbers = isinstance(values, list | tuple) and {*map(type, values)} <= {float, int}
+    if not numbers or not all(map(math.isfinite, values)):
+        raise TypeError("expected a list of finite numbers")
+    return tuple(values)
+
+
 _converter = cattrs.Converter(detailed_validation=False)
 _converter.register_structure_hook(str, _exactly(str))
 _converter.register_structure_hook(bool, _exactly(bool))
 _converter.register_structure_hook(float, _finite)
+_converter.register_structure_hook_func(lambda kind: kind == tuple[float, ...], _all_finite)
 _optional: dict[str, Any] = {
     each.name: override(omit_if_default=each.name not in ALWAYS_STORED) for each in attrs.fields(Settings)
 }

@@ -37,6 +37,8 @@ class Peaks:
     cache_bytes: int | None = None
     tflops_source: str | None = None
     gbps_source: str | None = None
+    provisional: bool = False
+    """Measured while the device was shared, so too low: they serve until it is idle."""
 
     def tflops_for(self, dtype: str | None) -> float | None:
         return self.tflops.get(dtype or ANY_DTYPE, self.tflops.get(ANY_DTYPE))

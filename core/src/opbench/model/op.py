@@ -81,6 +81,8 @@ class Op:
     """Inputs changed in place: restored before each call, and checked."""
     outputs: tuple[str, ...] = field(default=(), converter=_names)
     """Write-only buffers among the inputs: poisoned before a check, and checked."""
+    scratch: tuple[str, ...] = field(default=(), converter=_names)
+    """Inputs that a call may overwrite, and that are never checked."""
     truth: Callable[[Case, dict[str, Any]], Any] | None = None
     """Stands in for `reference` on float64 copies. Any tensor it returns may be an `Expected`."""
     check: Callable[[Trial], Check] | None = None

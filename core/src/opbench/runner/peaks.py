@@ -17,7 +17,7 @@ def environment_with_peaks(lane: Lane, jobs: Iterable[Job]) -> Environment:
     environment = lane.environment()
     device = environment.device
     peaks = stored_peaks(device)
-    if peaks is None and any(map(_needs_measured_peaks, jobs)):
+    if any(map(_needs_measured_peaks, jobs)) and (peaks is None or (peaks.provisional and not lane.ask("contended"))):
         log.info(f"measuring the peaks of {device.name}, once")
         try:
             peaks = calibrate(lane, device)

@@ -17,7 +17,8 @@ from opbench.worker.platform import Platform
 
 _DTYPES = ("bf16", "fp16", "fp32", "tf32", "fp64", "fp8", "int8")
 _SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
-_LONG_ENOUGH_US = 1000
+_LONG_ENOUGH_US, _LARGE_ENOUGH, _TOO_LONG_US = 1000, 512, 50_000
+"""A small product that takes long has met a stall, not the peak, unless its dtype is emulated."""
 _LEAST_STREAMED_BYTES = 2**27
 _CACHES_STREAMED = {True: 16, False: 4}
 """By `Platform.asynchronous`: enough that what stays in the cache adds little."""
@@ -32,13 +33,15 @@ def measure_peaks(platform: Platform) -> Peaks:
     if {"int8", "fp8"} <= tflops.keys():
         # One set of 8-bit units serves both, and torch's int8 product is far from filling it.
         tflops["int8"] = max(tflops["int8"], tflops["fp8"])
-    source = f"measured {timestamp()[:10]}"
+    provisional = bool(platform.telemetry().contended)
+    source = f"measured {timestamp()[:10]}{', beside other work' if provisional else ''}"
     return Peaks(
         tflops=tflops,
         gbps=_best_gbps(platform),
         cache_bytes=platform.device.cache_bytes,
         tflops_source=source,
         gbps_source=source,
+        provisional=provisional,
     )
 
 
@@ -61,7 +64,7 @@ def _best_tflops(platform: Platform, dtype: str) -> float | None:
         except (RuntimeError, TypeError, Unsupported):  # The device or torch lacks the dtype, or the memory.
             break
         best = max(best or 0, round(2 * size**3 / time_us / 1e6, 4))
-        if time_us > _LONG_ENOUGH_US:
+        if time_us > (_LONG_ENOUGH_US if size >= _LARGE_ENOUGH else _TOO_LONG_US):
             break
     return best
 

@@ -110,7 +110,7 @@ class Call:
                 tensors.poison(tensor)
 
     def refuse_undeclared_writes(self) -> None:
-        declared = self._named((*self._op.mutates, *self._op.outputs))
+        declared = self._named((*self._op.mutates, *self._op.outputs, *self._op.scratch))
         writable = {*map(tensors.address, declared.values())}
         for name, copy in self._copies.items():
             if tensors.address(copy) not in writable and not tensors.is_unchanged(copy, self._originals[name]):

@@ -14,7 +14,7 @@ import torch
 from opbench.hookspecs import hookimpl
 from opbench.model.device import Device
 from opbench.model.settings import SCOPES
-from opbench.worker.platform import Platform
+from opbench.worker.platform import Platform, Telemetry
 from opbench.worker.timers import Action
 
 _ASSUMED_CACHE_BYTES = 128 * 2**20
@@ -41,6 +41,10 @@ class Cpu(Platform):
 
     def synchronize(self) -> None:
         """Calls have ended by the time they return."""
+
+    def telemetry(self) -> Telemetry:
+        # A run's own threads fill the cores at most; the one more allows for its parent.
+        return Telemetry(contended=os.getloadavg()[0] > (os.cpu_count() or 1) + 1)
 
     @contextlib.contextmanager
     def poisoned_memory(self, sizes: Sequence[int]) -> Iterator[None]:

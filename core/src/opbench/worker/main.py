@@ -60,6 +60,9 @@ class _Worker:
     def peaks(self) -> Any:
         return calibration.measure_peaks(self._platform)
 
+    def contended(self) -> bool:
+        return bool(self._platform.telemetry().contended)
+
     def self_check(self) -> Any:
         return calibration.self_check(self._platform)
 

@@ -47,7 +47,8 @@ class Problem:
         if settings.inputs:
             self.inputs = saved.replace_inputs(self.inputs, settings.inputs)
             self.case.recorded.clear()  # Those facts were about the generated inputs.
-        if unknown := [name for name in (*op.differentiable, *op.mutates, *op.outputs) if name not in self.inputs]:
+        declared = (*op.differentiable, *op.mutates, *op.outputs, *op.scratch)
+        if unknown := [name for name in declared if name not in self.inputs]:
             raise BadInput.unknown(f"input of {op.name}", unknown[0], self.inputs)
         self._output_gradients: dict[str, torch.Tensor] = {}
         self._dtypes: dict[str, torch.dtype] = {}
