@@ -6,13 +6,11 @@ from collections.abc import Iterator
 from torch.nn.attention import SDPBackend
 
 from opbench import Implementation, Op, hookimpl
-from opbench_ops_attention import cases, flex, sdpa
+from opbench_ops_attention import cases, flex, reference, sdpa, truth
 from opbench_ops_attention.accounting import work
 from opbench_ops_attention.fused import Fused, Operands, padded
 from opbench_ops_attention.masks import Mask, block_lists
 from opbench_ops_attention.operands import QUANTISED, inputs
-from opbench_ops_attention.reference import reference
-from opbench_ops_attention.truth import truth
 
 __all__ = ["QUANTISED", "Fused", "Mask", "Operands", "block_lists", "padded"]
 
@@ -31,8 +29,8 @@ _attention = functools.partial(
     Op,
     dtypes=("bf16", "fp16", "fp32", *QUANTISED),
     inputs=inputs,
-    reference=reference,
-    truth=truth,
+    reference=reference.reference,
+    truth=truth.truth,
     work=work,
     resolve=cases.resolve,
     axis="q_len",

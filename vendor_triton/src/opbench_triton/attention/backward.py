@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from opbench_triton.attention.steps import LOG2_E, hide, load_tile, place, product, store_tile
+from opbench_triton.attention.steps import LOG2_E, described, hide, load_tile, place, product, store_tile
 
 _VARYING = ["heads", "group", "band", "tiles", "q_len", "kv_len", "shift"]
 
@@ -32,6 +32,8 @@ def query_gradients(
     SPLIT: tl.constexpr,
 ) -> None:
     """Also fills `centres`, each row's weighted mean of dP, for `key_gradients`."""
+    q, k, v = described(q), described(k), described(v)
+    output, d_output, dq = described(output), described(d_output), described(dq)
     ROWS: tl.constexpr = q.block_shape[1]
     KEYS: tl.constexpr = k.block_shape[1]
     WIDTH: tl.constexpr = q.block_shape[2]
@@ -85,6 +87,8 @@ def key_gradients(
 
     Rows past `q_len` need no mask, since their dO reads as zero.
     """
+    q, k, v = described(q), described(k), described(v)
+    d_output, dk, dv = described(d_output), described(dk), described(dv)
     ROWS: tl.constexpr = q.block_shape[1]
     KEYS: tl.constexpr = k.block_shape[1]
     WIDTH: tl.constexpr = q.block_shape[2]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from opbench_triton.attention.steps import LOG2_E, hide, load_tile, place, product, store_tile
+from opbench_triton.attention.steps import LOG2_E, described, hide, load_tile, place, product, store_tile
 
 # A finite start for the running maximum, so that a row which sees no key gets zeros and not NaN.
 _LOWEST = tl.constexpr(-1e30)
@@ -38,6 +38,7 @@ def attend(
     SPLIT: tl.constexpr,
 ) -> None:
     """`scales` are those of fp8's Q, K and V, whose V is transposed. `log_sums` gets each row's, to base 2."""
+    q, k, v, output = described(q), described(k), described(v), described(output)
     ROWS: tl.constexpr = q.block_shape[1]
     KEYS: tl.constexpr = k.block_shape[1]
     WIDTH: tl.constexpr = q.block_shape[2]
@@ -48,7 +49,7 @@ def attend(
     scale *= LOG2_E
     if scales is not None:
         # Never zero, which would turn a hidden score into NaN.
-        scale = tl.maximum(scale * tl.load(scales[0] + head) * tl.load(scales[1] + kv_head), 1e-37)
+        scale = tl.maximum(tl.load(scales[0] + head) * tl.load(scales[1] + kv_head) * scale, 1e-37)
 
     first, length = 0, kv_len
     if lengths is not None and not PADDING_ROWS:

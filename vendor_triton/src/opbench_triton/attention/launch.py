@@ -4,12 +4,13 @@ import math
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from opbench_ops_attention import Operands
 from opbench_triton.attention import backward as backward_kernels, forward as forward_kernels
-from opbench_triton.attention.tiles import Tiles, backward_tiles, forward_tiles
+from opbench_triton.attention.tiles import HOPPER, Tiles, architecture, backward_tiles, forward_tiles
 from opbench_triton.tiling import ceil_div, power_of_two
 
 _LONGEST_TILE = 256
@@ -119,6 +120,8 @@ def _statistics(q: Tensor) -> Tensor:
     return allocate((*q.shape[:2], q.shape[2] + missing), dtype=torch.float32, device=q.device)
 
 
-def _described(tensor: Tensor, rows: int, cols: int) -> TensorDescriptor:
+def _described(tensor: Tensor, rows: int, cols: int) -> TensorDescriptor | tuple[object, ...]:
     batch, heads, length, width = tensor.shape
+    if architecture() < HOPPER:
+        return tensor, batch * heads, length, width, tl.constexpr(rows), tl.constexpr(cols)
     return TensorDescriptor(tensor, [batch * heads, length, width], [length * width, width, 1], [1, rows, cols])

@@ -1,0 +1,101 @@
+"""The attention kernels: interpreted, compiled without a device, and on a GPU."""
+
+import pytest
+import torch
+
+import opbench
+from opbench import Unsupported, registry
+from support.attention import (
+    BSA,
+    FA,
+    assert_passes,
+    assert_preset_passes,
+    assert_right_past_two_billion,
+    call,
+    case_of,
+    sized,
+)
+from support.compiling import ARCHITECTURES, compiled_for, resources
+
+BOTH_PASSES = [
+    sized(1, 2, 1, 0, 5, 16),
+    sized(1, 1, 1, 5, 0, 16),
+    sized(1, 4, 2, 70, 133, 20, causal="bottom_right", dtype="fp16"),
+    sized(1, 1, 1, 270, 70, 16, causal="bottom_right", dtype="fp32"),
+    sized(1, 1, 1, 70, 270, 7, causal=True, dtype="fp16"),
+    sized(2, 1, 1, 37, 200, 16, mask="key_prefix"),
+]
+FORWARD_ONLY = {
+    FA: [
+        sized(2, 1, 1, 270, 270, 16, mask="causal_valid", dtype="fp16"),
+        sized(1, 4, 2, 3, 133, 16, mask="key_prefix", dtype="fp16"),
+        sized(1, 2, 1, 37, 133, 40, dtype=["fp8", "mxfp8", "mxfp4"]),
+        sized(1, 1, 1, 5, 0, 7, dtype=["fp8", "mxfp4"]),
+    ],
+    BSA: [
+        sized(1, 2, 1, 70, 100, 16, block_size=32, sparsity=0.5, causal=[False, True], dtype="fp16"),
+        sized(1, 1, 1, 100, 192, 32, block_size=96, sparsity=0.5, dtype="fp8"),
+    ],
+}
+
+
+@pytest.mark.parametrize(("ops", "mode"), [({FA: BOTH_PASSES}, "fwd_bwd"), (FORWARD_ONLY, "fwd")])
+def test_the_kernels_are_right_in_the_interpreter(monkeypatch, ops, mode):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    rows = opbench.run(ops, backend="triton", mode=mode, device="cpu", keys={"check_only": True})
+    assert_passes(rows)
+    for row in rows:
+        dtype = row.case["dtype"]
+        assert row.resolved_backend == (f"triton ({dtype} emulated)" if dtype.startswith("mx") else "triton")
+
+
+def compile_case(arch, op, params, mode="fwd"):
+    case = case_of(op, sized(1, 1, 1, 256, 2048, 128, **params), mode=mode)
+    inputs = registry().op(op).inputs(case)
+    with compiled_for(arch) as kernels, torch.set_grad_enabled(mode != "fwd"):
+        inputs["q"].requires_grad_(mode != "fwd")
+        output = call(op, "triton", case, inputs)
+        if mode != "fwd":
+            output.backward(output)
+    return kernels
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_both_passes_compile(arch):
+    kernels = compile_case(arch, FA, {"causal": True}, "fwd_bwd")
+    assert [kernel.name for kernel in kernels] == ["attend", "query_gradients", "key_gradients"]
+    assert all(("wgmma" if arch == 90 else "mma.sync") in kernel.asm["ptx"] for kernel in kernels)
+    if arch == 90:
+        assert [resources(kernel)["STACK"] for kernel in kernels] == [0, 0, 0], "registers spill"
+
+
+@pytest.mark.parametrize(("arch", "dtype", "operands"), [(80, "mxfp4", "bf16.bf16"), (90, "fp8", "e4m3.e4m3")])
+def test_sparse_and_quantised_attention_compile(arch, dtype, operands):
+    assert operands in compile_case(arch, BSA, {"dtype": dtype})[-1].asm["ptx"]
+
+
+@pytest.mark.parametrize(
+    ("op", "params", "limit"),
+    [
+        (FA, {"head_dim": 257}, "at most 256"),
+        (FA, {"kv_len": 2**30}, "536,870,912"),
+        (BSA, {"block_size": 24}, "multiple of 16"),
+        (BSA, {"block_size": 48, "dtype": "fp8"}, "multiple of 32"),
+    ],
+)
+def test_limits_are_stated(op, params, limit):
+    with pytest.raises(Unsupported, match=limit):
+        registry().implementation(op, "triton").build(case_of(op, params))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32", "fp8", "mxfp8", "mxfp4"])
+@pytest.mark.parametrize("preset", ["odd", "standard"])
+@pytest.mark.parametrize("op", [FA, BSA])
+def test_the_presets_pass_on_a_gpu(op, preset, dtype):
+    assert_preset_passes(op, "triton", preset, dtype, "fwd,bwd", ["multiple of 32", "compute capability"])
+
+
+@pytest.mark.gpu
+def test_offsets_past_two_billion():
+    assert_right_past_two_billion("triton")
