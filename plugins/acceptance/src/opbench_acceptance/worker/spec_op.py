@@ -59,7 +59,7 @@ class _SpecOp:
             resolve=lambda params: cases[params["case_id"]].params,
             inputs=self._inputs,
             reference=self._rounded_truths if self._compared else None,
-            truth=(lambda *_: _as_result(self._truths)) if self._compared else None,
+            truth=self._placed_truths if self._compared else None,
             check=self._check if self._compared else None,
             work=self._work,
             input_sets=("plain",),
@@ -106,6 +106,11 @@ class _SpecOp:
             values = truth if dtype.is_floating_point or dtype.is_complex else truth.to(dtype)
             expected.append(Expected(values, dtype=dtype, eps=eps))
         return expected
+
+    def _placed_truths(self, _: Case, inputs: dict[str, Any]) -> Any:
+        """On the device that the platform compares on, which is where it put these inputs."""
+        device = inputs[self._spec.signature.inputs[0].name].device
+        return _as_result([evolve(each, values=each.values.to(device)) for each in self._truths])
 
     def _rounded_truths(self, /, **_: Any) -> Any:
         """What a kernel file's output buffers are shaped like."""

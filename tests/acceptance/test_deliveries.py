@@ -1,0 +1,132 @@
+"""Where truths, implementations and baselines come from."""
+
+import pytest
+
+import opbench
+from support.acceptance import EXAMPLES, GOLDEN, QUICK, attr, outcomes, spec, tensor, verdict_in
+
+OUT = tensor("out", "out", ["<from_input>"])
+ANY_RATIO = {"target_ratio": 1e-6, "case_selection": {"include_precision_tags": ["bndhi"]}}
+MEDIAN = [
+    tensor("self"),
+    attr("dim", None),
+    attr("keepdim", False, "bool"),
+    tensor("values", "out"),
+    tensor("indices", "out", ["int64"], out_role="index", index_of="values", gather_from="self"),
+]
+
+
+def test_the_truth_is_the_torch_function_of_the_op_s_name(accept):
+    floats = ["float32", "bfloat16"]
+    params = [tensor("self", dtype=floats, noncontiguous=True), tensor("other", dtype=floats)]
+    params += [attr("rtol", 0.1, "double"), attr("equal_nan", False, "bool"), tensor("out", "out", ["bool"])]
+    body = "torch.isclose(self, other, rtol=rtol, equal_nan=equal_nan)"
+    verdict = accept(spec("IsClose", params=params), body, arguments="self, other, rtol, equal_nan")
+    assert (verdict["state"], verdict["golden"]["tier"]) == ("PASSED", 2)
+    assert {row.op for row in opbench.load("out")} == {"is_close"}
+
+
+def test_kernels_that_ignore_strides_or_broadcasting_fail_just_there(accept):
+    params = [tensor("a", noncontiguous=True), tensor("b"), OUT]
+    verdict = accept(
+        spec("Maximum", params=params), "torch.maximum(a.as_strided(b.shape, b.stride()), b)", arguments="a, b"
+    )
+    assert {kind for kind, each in outcomes(verdict).items() if each != "pass"} == {"bcast", "noncontig"}
+
+
+def test_the_spec_decides_and_the_report_warns_where_opbench_would_fail(accept, tmp_path):
+    body = "(-self).clamp(-65504, 65504).masked_fill(torch.arange(self.numel()).view(self.shape) == 999, 99)"
+    verdict = accept(spec(dtypes=["float16"]), body)
+    assert verdict["state"] == "PASSED"
+    assert {kind for kind, each in outcomes(verdict, key="own_check").items() if each} == {
+        "inf",
+        "ninf",
+        "bndhi",
+        "wl0",
+    }
+    assert "own check would fail" in (tmp_path / "out" / "acceptance.md").read_text()
+
+
+def test_a_wrong_dtype_and_an_unwritten_output_fail(accept):
+    verdict = accept(
+        spec(), "-self.double() if self.ndim == 3 else torch.empty_like(self) if self.ndim == 2 else -self"
+    )
+    assert {kind for kind, each in outcomes(verdict).items() if each != "pass"} == {"bndlo", "bndhi", "wl0"}
+
+
+@pytest.mark.parametrize(("shift", "state"), [(0, "PASSED"), (99, "FAILED_PRECISION")])
+def test_tied_indices_may_differ_and_must_be_in_range(accept, shift, state):
+    last_tie = (
+        f"self.shape[dim] - 1 - (self == self.median(dim, True).values).flip(dim).int().argmax(dim, keepdim) + {shift}"
+    )
+    body = f"self.median() if dim is None else (self.median(dim, keepdim).values, {last_tie})"
+    cases = {"value_profiles": ["tie"]}
+    matrix = [{"dim": 0}, {"dim": None, "keepdim": True}]
+    document = spec("Median", params=MEDIAN, precision=cases, attr_matrix=matrix, operator_class="structural")
+    document["call_variants"] = [
+        {"when": {"attr": "dim", "is_null": True}, "active_attrs": [], "active_outputs": ["values"]}
+    ]
+    verdict = accept(document, body, arguments="self, dim, keepdim")
+    assert (verdict["state"], outcomes(verdict)["empty"]) == (state, "undefined")
+    assert not any(outcomes(verdict, key="own_check").values())
+
+
+def test_a_behavioral_spec_compares_nothing_and_says_so(accept):
+    verdict = accept(spec("Unheard", verify_mode="behavioral"), "torch.rand_like(self)")
+    assert (verdict["state"], verdict["precision_verdict"]) == ("PASSED", "not_compared")
+    assert not any(row.correct for row in opbench.load("out"))
+
+
+def test_an_installed_op_is_the_truth_under_other_parameter_names(accept):
+    params = [tensor("self", rank=2), tensor("gamma", rank=1), attr("epsilon", 0.5, "double"), OUT]
+    verdict = accept(spec("RmsNorm", params=params), backend="torch")
+    assert (verdict["state"], verdict["golden"]["origin"]) == ("PASSED", "the reference of the op rms_norm")
+
+
+def test_a_kernel_file_that_writes_into_a_buffer(accept, write):
+    kernel = write("neg.py", "def solve(self, out, n):\n    out.view(-1)[:n] = -self.reshape(-1)\n")
+    assert accept(spec(), backend=kernel, golden=GOLDEN)["state"] == "PASSED"
+
+
+def test_a_kernel_slower_than_the_built_in_fails(accept):
+    verdict = accept(spec(perf=ANY_RATIO | {"baseline": "tbe", "target_ratio": 0.5}), "time.sleep(0.01) or -self")
+    assert (verdict["state"], verdict["perf"]["origin"]) == ("FAILED_PERFORMANCE", "torch")
+
+
+def test_the_baseline_may_be_the_same_op_at_another_dtype(accept):
+    perf = ANY_RATIO | {"baseline": "other_dtype", "baseline_dtype": "float16"}
+    verdict = accept(spec(dtypes=["int16"], perf=perf), "-self")
+    times = {row.case["dtype"]: row.time_us for row in opbench.load("out") if row.timing}
+    assert verdict["state"] == "PASSED"
+    assert outcomes(verdict, "performance", "ratio") == {"bndhi": times["fp16"] / times["int16"]}
+
+
+@pytest.mark.parametrize(
+    ("perf", "words", "state"),
+    [
+        (
+            {"chain": ["Neg", {"op": "mul", "args": ["_", 2], "out": "t"}, {"op": "add", "args": ["t", "self"]}]},
+            [],
+            "PASSED",
+        ),
+        (
+            {"chain": ["neg", "torch.clone"]},
+            ["--set", "scope=device_e2e_no_h2d_d2h"],
+            "BLOCKED_INCOMPARABLE_TIMING_SCOPE",
+        ),
+        ({"chain": ["neg", "abs"]}, [], "BLOCKED_WAIT_REAL_BASELINE"),
+        ({"baseline": "torch_npu", "torch_baseline": {"api": "torch.negative", "positional": ["self"]}}, [], "PASSED"),
+        ({"baseline": "torch_npu", "torch_baseline": {"api": "torch_npu.npu_neg"}}, [], "PASSED"),
+    ],
+)
+def test_baselines_that_the_spec_spells_out(accept, perf, words, state):
+    document = spec(perf=ANY_RATIO | {"baseline": "op_chain"} | perf, operator_class="structural")
+    assert accept(document, "-self", *words)["state"] == state
+
+
+def test_the_cpu_example(cli, tmp_path):
+    folder = EXAMPLES / "softsign"
+    cli("accept", folder / "spec.json", "--backend", folder / "kernel.py", "--out", "out", *QUICK)
+    verdict = verdict_in(tmp_path / "out")
+    assert (verdict["gate"]["passed"], verdict["precision_verdict"]) == (True, "pass")
+    assert all(outcomes(verdict, "performance", "ratio").values())
