@@ -10,9 +10,12 @@ if TYPE_CHECKING:
     from opbench.analysis.comparison import Comparison as Comparison, Finding as Finding
     from opbench.analysis.report import Report as Report
     from opbench.analysis.tiers import tier_error as tier_error
+    from opbench.analysis.uncertainty import time_ratio_interval as time_ratio_interval
+    from opbench.api.capturing import capture as capture
     from opbench.api.execution import execute as execute, run as run
     from opbench.api.gating import compare as compare, write_baseline as write_baseline
     from opbench.api.importing import import_results as import_results
+    from opbench.api.placement import devices_of as devices_of
     from opbench.api.planning import catalogue as catalogue, plan as plan, plugin_sources as plugin_sources
     from opbench.api.reporting import merge as merge, report as report
     from opbench.cli.options import json_option as json_option, run_options as run_options
@@ -42,7 +45,8 @@ if TYPE_CHECKING:
     from opbench.model.flags import FLAGS as FLAGS
     from opbench.model.floor import floor_us as floor_us
     from opbench.model.job import Job as Job, Source as Source
-    from opbench.model.op import Implementation as Implementation, Op as Op
+    from opbench.model.keys import job_key as job_key
+    from opbench.model.op import Implementation as Implementation, Match as Match, Op as Op
     from opbench.model.result import (
         Check as Check,
         Result as Result,
@@ -72,6 +76,7 @@ if TYPE_CHECKING:
     from opbench.store.reading import load as load, load_runs as load_runs
     from opbench.store.writing import new_run_folder as new_run_folder, refuse_used as refuse_used
     from opbench.worker.bench import bench as bench
+    from opbench.worker.capture import Capture as Capture
     from opbench.worker.case import Case as Case, torch_dtype as torch_dtype
     from opbench.worker.check import Trial as Trial, check_close as check_close, merge_checks as merge_checks
     from opbench.worker.formats import (
@@ -91,9 +96,12 @@ _HOMES = {
     "analysis.comparison": ("Comparison", "Finding"),
     "analysis.report": ("Report",),
     "analysis.tiers": ("tier_error",),
+    "analysis.uncertainty": ("time_ratio_interval",),
+    "api.capturing": ("capture",),
     "api.execution": ("execute", "run"),
     "api.gating": ("compare", "write_baseline"),
     "api.importing": ("import_results",),
+    "api.placement": ("devices_of",),
     "api.planning": ("catalogue", "plan", "plugin_sources"),
     "api.reporting": ("merge", "report"),
     "cli.options": ("json_option", "run_options"),
@@ -109,7 +117,8 @@ _HOMES = {
     "model.flags": ("FLAGS",),
     "model.floor": ("floor_us",),
     "model.job": ("Job", "Source"),
-    "model.op": ("Implementation", "Op"),
+    "model.keys": ("job_key",),
+    "model.op": ("Implementation", "Match", "Op"),
     "model.result": ("Check", "Result", "Timing", "Work", "exit_code", "timestamp"),
     "model.run": ("Run", "RunInfo"),
     "model.settings": ("SCOPES", "Scope", "Settings"),
@@ -126,6 +135,7 @@ _HOMES = {
     "store.reading": ("load", "load_runs"),
     "store.writing": ("new_run_folder", "refuse_used"),
     "worker.bench": ("bench",),
+    "worker.capture": ("Capture",),
     "worker.case": ("Case", "torch_dtype"),
     "worker.check": ("Trial", "check_close", "merge_checks"),
     "worker.formats": ("MX_BLOCK", "QuantFormat", "dequantize", "quantize", "relative_distance"),

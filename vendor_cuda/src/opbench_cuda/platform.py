@@ -72,6 +72,9 @@ class Nvidia(Platform):
     def shared_memory(self, size: int, handle: str | None = None) -> tuple[torch.Tensor, str] | None:
         return sealing.shared_memory(self.torch_device, size, handle)
 
+    def preload(self) -> None:
+        sealing.preload_triton()
+
     def spin(self, microseconds: float) -> Callable[[], object]:
         return self._driver.kernel("opbench_spin", round(1000 * microseconds))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from opbench import plugins
 from opbench.analysis.derive import with_flat_series, with_metrics
+from opbench.api.placement import devices_of
 from opbench.api.planning import Names, PathLike, plan
 from opbench.errors import BadInput
 from opbench.model.device import Environment, Peaks
@@ -72,6 +73,7 @@ def run(
     **sweep: Any,
 ) -> list[Result]:
     """`opbench run`: the arguments of `plan` and `execute` in one call."""
+    sweep["device"] = devices_of(executor, sweep.get("device"))
     return execute(plan(*ops, **sweep), out, resume=resume, retry=retry, executor=executor)
 
 

@@ -11,9 +11,10 @@ from opbench import plugins
 from opbench.errors import BadInput, Unsupported
 from opbench.model.catalogue import Catalogue, OpInfo
 from opbench.model.codec import from_data
+from opbench.model.device import Device
 from opbench.model.job import Job, Source
 from opbench.runner.client import Worker
-from opbench.sweep.devices import choose_devices
+from opbench.sweep.devices import choose_devices, device_names
 from opbench.sweep.expansion import expand
 from opbench.sweep.request import Entry, Request, entries_of, names, split_choices
 from opbench.sweep.selection import select
@@ -42,7 +43,7 @@ def plan(
     config: Mapping[str, Any] | None = None,
     backend: Names = None,
     mode: Names = None,
-    device: Names = None,
+    device: Names | Sequence[Device] = None,
     preset: Names = None,
     dataset: Names = None,
     suite: Paths = None,
@@ -69,7 +70,7 @@ def plan(
         if entries or not requests:
             requests.append(Request(entries=tuple(entries or (Entry(op=op.name) for op in _usual_ops(found)))))
         requests = [_overridden(request, shared, chosen) for request in requests]
-        blocks = select(requests, overrides, found, choose_devices(found, names(device)))
+        blocks = select(requests, overrides, found, choose_devices(found, device_names(device)))
         return expand(blocks, lambda op, cases: _resolve(worker, op, cases))
 
 

@@ -67,7 +67,7 @@ def command(
         raise BadInput("--resume and --retry need --out, the folder of the run to continue")
     if out and not continuing and not dry_run:
         refuse_used(out)
-    jobs = read_jobs(out) if out and continuing and not any(sweep.values()) else _plan(**sweep)
+    jobs = read_jobs(out) if out and continuing and not any(sweep.values()) else _plan(executor, **sweep)
     if dry_run:
         _list(jobs, as_json)
         return 0
@@ -81,6 +81,7 @@ def command(
 
 
 def _plan(
+    executor: str,
     ops: tuple[str, ...],
     mappings: tuple[str, ...],
     config: tuple[str, ...],
@@ -89,12 +90,14 @@ def _plan(
     like: Path | None,
     **choices: Any,
 ) -> list[Job]:
+    from opbench.api.placement import devices_of
     from opbench.api.planning import plan
     from opbench.sweep.syntax import parse_keys, parse_mapping
 
     named = [parse_mapping(text, "--op") if set(text) & set("{}") else text for text in mappings]
     shared = {key: value for text in config for key, value in parse_mapping(text, "--config").items()}
     flagged = parse_keys(key_flags)
+    choices["device"] = devices_of(executor, choices["device"])
     try:
         if like:
             from opbench.api.repeating import plan_like

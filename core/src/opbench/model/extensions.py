@@ -5,7 +5,7 @@ from pathlib import Path
 
 from attrs import field, frozen
 
-from opbench.model.device import Environment, Peaks
+from opbench.model.device import Device, Environment, Peaks
 from opbench.model.job import Job, Source
 from opbench.model.op import Implementation, Op
 from opbench.model.result import Result
@@ -67,3 +67,5 @@ class Executor:
 
     name: str
     run: Callable[[Sequence[Sequence[Job]], Path | None], Iterator[Environment | Sequence[Result]]]
+    devices: Callable[[], Sequence[Device]] | None = None
+    """Finds the devices to plan for, best first, if they are not this machine's."""

@@ -126,6 +126,9 @@ class Platform(ABC):
         """
         return None
 
+    def preload(self) -> None:  # noqa: B027
+        """Does now what most kernels' first call would wait for. A spare sealed process calls it while it is idle."""
+
     def spin(self, microseconds: float) -> Action:
         """A call that keeps the device busy for a known time, with which `doctor` tests the timer."""
         raise Unsupported(f"the {self.name} platform has no kernel of known length")
