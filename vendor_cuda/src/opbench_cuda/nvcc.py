@@ -46,10 +46,11 @@ def find_nvcc() -> str:
 
 def build_library(source: Path, arch: str, flags: Sequence[str] = (), *, nvcc: str | None = None) -> Library:
     """Compiles one `.cu` file for `arch`, unless the same build of it and of all its headers is cached."""
-    command = [_named_nvcc(nvcc) if nvcc else find_nvcc(), *_FLAGS, f"-arch={arch}", *flags]
+    command = [_named_nvcc(nvcc) if nvcc else find_nvcc(), *_FLAGS, _target(arch), *flags]
     source = source.absolute()
     implicit = [os.environ.get(name, "") for name in _VARIABLES]
-    key = _digest(map(os.fsencode, [_version(command[0]), *command, *implicit, source.parent, source.read_bytes()]))
+    words = map(os.fsencode, [*command, *implicit, str(source.parent)])
+    key = _digest([_version(command[0]), *words, source.read_bytes()])
     folder = cache_dir("cuda")
     manifest = folder / f"{key}.json"
     with contextlib.suppress(OSError, ValueError):
@@ -67,6 +68,11 @@ def build_library(source: Path, arch: str, flags: Sequence[str] = (), *, nvcc: s
         library = draft.replace(folder / _library_name(key, inputs))
     write_text(manifest, json.dumps(inputs))
     return Library(library, compiled=True)
+
+
+def _target(arch: str) -> str:
+    # `-arch=sm_90a` would add code for plain sm_90 too, which has no wgmma.
+    return f"-gencode=arch=compute_{arch[3:]},code={arch}" if re.fullmatch(r"sm_\d+[af]", arch) else f"-arch={arch}"
 
 
 def _named_nvcc(name: str) -> str:

@@ -78,7 +78,8 @@ def opbench_commands() -> Iterator[click.Command]:
 
 
 def _with_sizes_as_keys(arguments: Sequence[str], is_switch: dict[str, bool]) -> list[str]:
-    rest, words = list(arguments), []
+    rest = list(arguments)
+    words: list[str] = []
     while rest:
         word = rest.pop(0)
         flag, equals, value = word.partition("=")

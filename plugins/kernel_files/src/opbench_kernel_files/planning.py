@@ -16,7 +16,7 @@ from opbench_kernel_files.request import Request
 from opbench_kernel_files.toolchain import toolchain_for
 
 PYTHON_BACKENDS = ("triton", "tilelang", "python")
-_OTHER_TOLERANCE = {"atol": 1e-4, "rtol": 1e-3}
+_OTHER_TOLERANCE: dict[str, Any] = {"atol": 1e-4, "rtol": 1e-3}
 """For when only one of the two is given."""
 _LIKE_A_FLAG = 0.8
 

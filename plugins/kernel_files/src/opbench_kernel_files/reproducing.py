@@ -37,7 +37,12 @@ def command(outcome: Outcome, flags: Collection[str]) -> str:
     elif not (outcome.reference or request.compile_only):
         words.append("--no-ref")
     buffers, build = request.buffers, request.build
-    assigned = {"--shape": buffers.shapes, "--role": buffers.roles, "--range": buffers.ranges, "--bind": request.bind}
+    assigned: dict[str, Mapping[str, str]] = {
+        "--shape": buffers.shapes,
+        "--role": buffers.roles,
+        "--range": buffers.ranges,
+        "--bind": request.bind,
+    }
     words += [word for flag, given in assigned.items() for item in given.items() for word in (flag, "=".join(item))]
     archs = {each.arch for each in outcome.compiled.values()} | {row.extra.get("arch") for row in outcome.rows}
     archs.discard(None)
@@ -60,7 +65,8 @@ def _sweep(plan: Plan, request: Request, flags: Collection[str]) -> list[str]:
     names = {name.lower() for job in jobs for name in job.case}
     typed = {key: values for key, values in request.keys.items() if _folded(key) not in map(str.lower, sizes)}
     keys = {_unambiguous(name): [value] for name, value in sizes.items()}
-    keys |= {key: values for key, values in typed.items() if _folded(key) in names or _folded(key) not in SETTING_FLAGS}
+    keys |= {key: values for key, values in typed.items() if _folded(key) in names}
+    keys |= {key: values for key, values in typed.items() if _folded(key) not in SETTING_FLAGS}
     for name in _ALWAYS_SHOWN:
         if not {name, f"bench.{name}"} & keys.keys() and not any("scope_fallback" in job.flags for job in jobs):
             keys[name] = _distinct(getattr(job.settings, name) for job in jobs)

@@ -30,8 +30,12 @@ def kernel_source(
     arch: str | None = None,
     nvcc: str | None = None,
     nvcc_flags: Sequence[str] = (),
+    op_sources: Sequence[Source] = (),
 ) -> Source:
-    """A `.py` or `.cu` file as an implementation of `op`. The options are those of `opbench kernel --against`."""
+    """A `.py` or `.cu` file as an implementation of `op`. The options are those of `opbench kernel --against`.
+
+    `op_sources` supply the op if it is not installed; a kernel that writes into buffers needs its results' shapes.
+    """
     kernel = read_kernel(path, (entry,) if entry else entries_against(op))
     spec = KernelSpec(
         op=op,
@@ -41,6 +45,7 @@ def kernel_source(
         buffers=Buffers(shapes=dict(shapes or {}), roles=known_roles(roles or {})),
         bind=dict(bind or {}),
         build=Build(arch=arch, nvcc=nvcc, flags=tuple(nvcc_flags)),
+        op_sources=tuple(op_sources),
     )
     return implementation_source(kernel, spec)
 

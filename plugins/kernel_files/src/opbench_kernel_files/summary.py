@@ -1,7 +1,7 @@
 """The JSON of `--json-out`. docs/kernel.md describes each key."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,8 @@ def write_summary(path: Path, document: Mapping[str, Any]) -> None:
 
 def summarise(outcome: Outcome) -> dict[str, Any]:
     """The first file's main row, with every row of every file under `results`."""
-    results = [_entry(outcome, name, row) for name in outcome.kernels for row in outcome.rows_of(name) or [None]]
+    rows: dict[str, Sequence[Result | None]] = {name: outcome.rows_of(name) for name in outcome.kernels}
+    results = [_entry(outcome, name, row) for name in rows for row in rows[name] or [None]]
     first = next(iter(outcome.kernels))
     whole = {"exit_code": outcome.exit_code, "command": outcome.command, "results": results}
     folder = outcome.folder and str(outcome.folder.absolute())
@@ -47,7 +48,7 @@ def failure(message: str, exit_code: int | None, outcome: Outcome | None = None)
     """For a run that has no rows to show: every key, with what was known by then."""
     known = _entry(outcome, next(iter(outcome.kernels)), None) if outcome and outcome.kernels else _BLANK
     status = "unsupported" if exit_code == 3 else "error"
-    ending = {"run_folder": None, "exit_code": exit_code, "command": None, "results": []}
+    ending: dict[str, Any] = {"run_folder": None, "exit_code": exit_code, "command": None, "results": []}
     return {"format": FORMAT, **known, "status": status, "error": message, **ending}
 
 
@@ -86,7 +87,7 @@ def _measured(outcome: Outcome, kernel: Kernel, row: Result) -> dict[str, Any]:
     described = row if "arguments" in row.extra or baseline is None else baseline
     arguments = described.extra.get("arguments", [])
     lengths = [math.prod(each["shape"]) for each in arguments if "shape" in each]
-    total = buffer_bytes(described) or (row.work and row.work.moved_bytes)
+    total = buffer_bytes(described) or (row.work.moved_bytes if row.work else None)
     own, theirs = _latency(row, total), baseline and _latency(baseline, total)
     bound = outcome.bound(row)
     measured = {
@@ -161,7 +162,7 @@ def _device_arch(outcome: Outcome, row: Result) -> str | None:
 
 
 def _found(findings: Findings | None) -> dict[str, Any] | None:
-    return findings and {"verdict": findings.verdict, "summary": list(findings.lines), **findings.details}
+    return {"verdict": findings.verdict, "summary": list(findings.lines), **findings.details} if findings else None
 
 
 def _sizes(case: Mapping[str, Any]) -> dict[str, Any]:

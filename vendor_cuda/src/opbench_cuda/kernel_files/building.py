@@ -18,6 +18,8 @@ ENTRIES = ("solve", "solve_backward")
 FALLBACK_ARCH = "sm_80"
 
 _ARCH = re.compile(r"(sm|compute)_\d+[af]?|native|all|all-major")
+_OWN_SYMBOLS = ("-Xlinker=-Bsymbolic", "-Xcompiler=-fno-gnu-unique")
+"""Versions of a kernel share a process and all their names, yet each must keep its own functions and statics."""
 _CUTLASS_FLAGS = ("--expt-relaxed-constexpr", "-DNDEBUG")
 """Its assertions keep Hopper's matrix instructions from overlapping."""
 _LIBRARIES = {
@@ -55,11 +57,15 @@ def build(file: CudaFile, options: Build, arch: str, *, cutlass: bool) -> nvcc.L
     for name, content in {"kernel.cu": text, **stand_ins}.items():
         if not (folder / name).exists():
             write_text(folder / name, content)
-    flags = [*options.flags, *(f"-l{library}" for name, library in _LIBRARIES.items() if name in file.includes)]
+    flags = [
+        *_OWN_SYMBOLS,
+        *options.flags,
+        *(f"-l{library}" for name, library in _LIBRARIES.items() if name in file.includes),
+    ]
     if file.headers or any(os.path.isfile(file.path.parent / name) for name in file.includes):
         flags.append(f"-I{file.path.parent}")
     if cutlass or uses_cutlass(file):
-        flags += [*_CUTLASS_FLAGS, *(f"-I{each}" for each in _cutlass_folders(options))]
+        flags += [*_CUTLASS_FLAGS, *(f"-I{each}" for each in cutlass_folders(options))]
     return nvcc.build_library(folder / "kernel.cu", arch, [*flags, f"-I{folder}"], nvcc=options.nvcc)
 
 
@@ -84,7 +90,7 @@ def _size_code(parameter: Parameter) -> int:
     return size if parameter.kind == "scalar" else -size
 
 
-def _cutlass_folders(options: Build) -> list[Path]:
+def cutlass_folders(options: Build) -> list[Path]:
     given = [Path(flag.removeprefix("-I")) for flag in options.flags]
     for folder in (*given, *_usual_cutlass_folders()):
         if os.path.isdir(folder / "cutlass") and os.path.isdir(folder / "cute"):

@@ -20,6 +20,7 @@ _DEEPEST_ALIAS = 20
 _CLOSED = ("compound_statement", "field_declaration_list", "template_declaration", "comment", "parameter_list")
 """Nothing within these is the file's entry point."""
 _INDIRECTIONS = {"pointer_declarator", "array_declarator", "abstract_pointer_declarator", "abstract_array_declarator"}
+_RESTRICT_MACRO = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+__restrict_*[ \t]*$", re.MULTILINE)
 _ALIAS_TEXT = re.compile(r"[\w:\s*]+")
 
 
@@ -46,6 +47,7 @@ class CudaFile:
         """The names of all other headers."""
         self._aliases: dict[str, _Type] = {}
         self._declarators: list[Node] = []
+        self._restricts = ["__restrict__", "__restrict"]
         self._read(path, self.text)
 
     def function(self, name: str) -> Function | None:
@@ -61,7 +63,10 @@ class CudaFile:
         return next(iter(functions), None)
 
     def _read(self, path: Path, text: str) -> None:
-        for node in _walk(Parser(Language(tree_sitter_cuda.language())).parse(text.encode()).root_node):
+        # The grammar takes these in some places only, and they say nothing about how to call.
+        self._restricts += _RESTRICT_MACRO.findall(text)
+        plain = re.sub(rf"\b({'|'.join(self._restricts)})\b", "", _RESTRICT_MACRO.sub("", text))
+        for node in _walk(Parser(Language(tree_sitter_cuda.language())).parse(plain.encode()).root_node):
             if node.type == "function_declarator":
                 self._declarators.append(node)
             elif node.type == "preproc_include":

@@ -49,7 +49,7 @@ class _OnProblem:
         self._entry, self._case, self._spec = entry, case, spec
         self._binding: Binding | None = None
 
-    def __call__(self, **groups: Any) -> Any:
+    def __call__(self, /, **groups: Any) -> Any:
         inputs = ungrouped(**groups)
         if self._binding is None:
             return self._first_call(inputs, groups["outputs"])
@@ -77,13 +77,13 @@ class _OnOp:
         self._backward_binding: Binding | None = None
         self._outputs: dict[str, torch.Tensor] = {}
 
-    def __call__(self, **inputs: Any) -> Any:
+    def __call__(self, /, **inputs: Any) -> Any:
         if self._binding is None:
             self._first_call(inputs)
         assert self._binding is not None
         arguments = self._binding.arguments(inputs)
         if self._backward and self._case.mode != "fwd":
-            return _WithBackward.apply(self, tuple(arguments), *arguments.values())
+            return _WithBackward.apply(self, tuple(arguments), *arguments.values())  # type: ignore[no-untyped-call]
         return self.forward(arguments)
 
     def forward(self, arguments: Mapping[str, Any]) -> Any:

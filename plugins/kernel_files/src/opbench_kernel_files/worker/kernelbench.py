@@ -97,6 +97,7 @@ class _Problem:
             lambda copies: self.reference(**inputs | {"args": tree_unflatten(copies.values(), nesting)}),
             {str(index): leaf for index, leaf in enumerate(leaves)},
             {},
+            tf32=case["dtype"] == "tf32",
         )
 
     def _negated(self, inputs: dict[str, Any]) -> dict[str, Any]:

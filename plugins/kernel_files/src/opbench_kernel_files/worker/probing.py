@@ -1,5 +1,6 @@
 """What a reference does with each buffer, found by watching it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from opbench_kernel_files.worker.buffers import copies_of, poison, tensors_of
 
 Run = Callable[[dict[str, Any]], Any]
 
+_HAS_PRODUCTS = re.compile("mm|conv|attention")
 _SAME_RESULT = 0.05
 """A reference that adds atomically does not repeat to the last bit."""
 
@@ -28,18 +30,20 @@ def infer_roles(run: Run, arguments: Mapping[str, Any], names: Sequence[str]) ->
     changed = [name for name in names if not _equal(first[name], arguments[name]).all()]
     # A write that changed nothing, like sorting what is sorted, was one in place.
     roles: dict[str, Role] = {name: "in" if first[name]._version == versions[name] else "inout" for name in names}
-    for name in changed:
-        spoiled = _other_than(arguments[name])
+
+    def ignores(name: str, spoiled: torch.Tensor) -> bool:
         second = copies_of({**arguments, name: spoiled})
         run(second)
         left_alone = _equal(first[name], arguments[name]) & _equal(second[name], spoiled)
-        same = (_close(first[name], second[name]) | left_alone).all()
         others_same = all(_close(first[other], second[other]).all() for other in changed if other != name)
-        roles[name] = "zeroed" if same and others_same else "inout"
+        return others_same and bool((_close(first[name], second[name]) | left_alone).all())
+
+    for name in changed:
+        roles[name] = "zeroed" if all(ignores(name, each) for each in _other_than(arguments[name])) else "inout"
     return roles
 
 
-def count_work(run: Run | None, arguments: Mapping[str, Any], roles: Mapping[str, Role]) -> Work:
+def count_work(run: Run | None, arguments: Mapping[str, Any], roles: Mapping[str, Role], *, tf32: bool = False) -> Work:
     """The bytes of each buffer that the reference touches, and the FLOPs of its products and convolutions."""
     given = {name: each for name, each in tensors_of(arguments).items() if each.layout == torch.strided}
     used, flops, weights, returned = {name: each.nbytes for name, each in given.items()}, 0, 0, 0
@@ -56,7 +60,7 @@ def count_work(run: Run | None, arguments: Mapping[str, Any], roles: Mapping[str
         read_bytes=weights + sum(size for name, size in used.items() if roles.get(name, "in") in ("in", "inout")),
         write_bytes=returned
         + sum(size for name, size in used.items() if roles.get(name) in ("out", "zeroed", "inout")),
-        dtype=_dtype_name(floats[0].dtype) if floats else None,
+        dtype="tf32" if tf32 else _dtype_name(floats[0].dtype) if floats else None,
     )
 
 
@@ -64,10 +68,7 @@ class _Trace(TorchDispatchMode):
     """Counts FLOPs, and the bytes of each buffer that operators other than views are given."""
 
     def __init__(self, buffers: Mapping[str, torch.Tensor]) -> None:
-        from torch.utils.flop_counter import flop_registry
-
-        super().__init__()
-        self._formulas = flop_registry
+        super().__init__()  # type: ignore[no-untyped-call]
         self._names = {each.untyped_storage().data_ptr(): name for name, each in buffers.items()}
         self._kept = [each.untyped_storage() for each in buffers.values()]  # So that no address is reused.
         self._parts: dict[str, dict[object, int]] = defaultdict(dict)
@@ -92,23 +93,32 @@ class _Trace(TorchDispatchMode):
                 distinct = each[tuple(slice(None if step else 1) for step in each.stride())]
                 self._parts[name][each.storage_offset(), distinct.numel()] = distinct.nbytes
         result = func(*args, **kwargs)
-        if formula := self._formulas.get(func.overloadpacket):
-            self.flops += formula(
-                *args, **{name: each for name, each in kwargs.items() if name != "out"}, out_val=result
-            )
+        self.flops += _flops(func, args, kwargs, result)
         return result
 
 
-def _other_than(tensor: torch.Tensor) -> torch.Tensor:
-    """NaN, or whole numbers that are valid as indices too, and of which no sort or sum comes out the same."""
+def _flops(operator: Any, args: Any, kwargs: Mapping[str, Any], result: Any) -> int:
+    if not _HAS_PRODUCTS.search(operator.__name__):
+        return 0
+    from torch.utils.flop_counter import flop_registry  # It imports Triton, which most references can do without.
+
+    formula = flop_registry.get(operator.overloadpacket) or flop_registry.get(_out_of_place(operator))
+    given = {name: value for name, value in kwargs.items() if name != "out"}
+    return formula(*args, **given, out_val=result) if formula else 0
+
+
+def _out_of_place(operator: Any) -> Any:
+    return getattr(torch.ops.aten, operator.overloadpacket.__name__.removesuffix("_"), None)
+
+
+def _other_than(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """NaN, or for whole numbers both ends of their range, since the reference may use them as indices."""
     if tensor.is_floating_point() or tensor.is_complex():
-        return poison(tensor.clone())
-    return (tensor == 0).to(tensor.dtype)
+        return [poison(tensor.clone())]
+    return [(tensor == 0).to(tensor.dtype), torch.full_like(tensor, int(tensor.long().max()))]
 
 
 def _dtype_name(dtype: torch.dtype) -> str | None:
-    if dtype == torch.float32 and torch.backends.cudnn.allow_tf32:
-        return "tf32"
     try:
         return dtype_name(dtype)
     except ValueError:

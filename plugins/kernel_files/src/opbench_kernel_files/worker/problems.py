@@ -99,16 +99,17 @@ def _run_reference(reference: Reference, /, **groups: Any) -> Any:
 def _work(spec: ProblemSpec, reference: Reference | None, case: Case, groups: dict[str, Any]) -> Work:
     arguments, written = ungrouped(**groups), list(groups["outputs"])
     roles = {each["name"]: each["role"] for each in case.recorded["arguments"] if "role" in each}
+    tf32 = case.get("dtype") == "tf32"
     if reference is None:
         blank = [name for name in written if not arguments[name].float().nan_to_num().any()]
-        work = probing.count_work(None, arguments, roles | dict.fromkeys(blank, "out"))
+        work = probing.count_work(None, arguments, roles | dict.fromkeys(blank, "out"), tf32=tf32)
         return Work(dtype=work.dtype) if case.recorded["lengths_guessed"] else work
     run = functools.partial(reference, writable=written)
     if spec.form != "signature":
         # Their outputs are all `inout`, to keep the values that they were given. Not all are read.
         seen = probing.infer_roles(run, arguments, written)
         roles |= {name: "inout" if role == "inout" else "out" for name, role in seen.items()}
-    return probing.count_work(run, arguments, roles)
+    return probing.count_work(run, arguments, roles, tf32=tf32)
 
 
 def _check_all_but_scratch(trial: Trial) -> Check:

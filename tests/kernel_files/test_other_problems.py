@@ -1,0 +1,150 @@
+"""Challenges, KernelBench pairs and installed ops."""
+
+import shlex
+
+import opbench
+from opbench_kernel_files.sources import kernel_source, kernelbench_candidate, kernelbench_problem
+from support.kernel_files import EXAMPLES, run_kernel, statuses
+
+CHALLENGE = """
+import ctypes
+import torch
+from core.challenge_base import ChallengeBase, OutTensor, RandTensor
+
+class Challenge(ChallengeBase):
+    {header}
+
+    def reference_impl(self, input, output, N):
+        assert input.shape == (N,) and input.dtype == torch.float32
+        output[0] = input.max()
+
+    def get_solve_signature(self):
+        floats = ctypes.POINTER(ctypes.c_float)
+        return {{"input": (floats, "in"), "output": (floats, "out"), "N": (ctypes.c_int, "in")}}
+
+    def generate_example_test(self):
+        return {{"N": 2, "input": torch.tensor([1.0, 2.0], device="cuda"), "output": torch.empty(1, device="cuda")}}
+
+    def generate_functional_test(self):
+        tests = ((1, 0), (9, -5))
+        return [{{"input": RandTensor((n,), low, low + 1), "output": OutTensor((1,)), "N": n}} for n, low in tests]
+
+    def generate_performance_test(self):
+        return {{"input": torch.rand(500).cuda(), "output": torch.zeros(1).to("cuda"), "N": 500}}
+"""
+NEW_HEADER = "name, atol, rtol = 'Max', 1e-5, 0"
+OLD_HEADER = "def __init__(self): super().__init__(name='Max', atol=1e-5, rtol=0, num_gpus=1, access_tier='free')"
+
+MODEL = """
+import torch
+from torch import nn
+
+rows = 6
+width = 16
+shape = (rows, width)
+
+class {name}(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.table, self.linear = nn.Embedding(300, width), nn.Linear(width, width)
+
+    def forward(self, x, ids):
+        assert len(x) == rows
+        return self.linear({activation}) + self.table(ids)
+
+def get_inputs():
+    return [torch.rand(*shape), torch.randint(300, (rows,))]
+
+def get_init_inputs():
+    return [width]
+"""
+
+
+def test_a_challenge_above_the_file_runs_all_its_cases(cli, write):
+    write("7_max/challenge.py", CHALLENGE.format(header=NEW_HEADER))
+    right = write("7_max/mine/right.py", "def solve(values, best, count):\n    best[0] = values[:count].max()")
+    wrong = write("7_max/mine/wrong.py", "def solve(a, b, n):\n    b[0] = a.max().clamp(min=0)")
+    outcome, summary = run_kernel(cli, right, wrong)
+    assert outcome.code == 1
+    assert statuses(summary) == ["ok"] * 4 + ["ok", "ok", "mismatch", "ok"]
+    assert [each["kernel"] is not None for each in summary["results"][:4]] == [False, False, False, True]
+    assert (summary["test"], summary["dims"], summary["correctness"]["atol"]) == ("performance", {"N": 500}, 1e-5)
+    assert "passed all 4 cases" in outcome.stdout
+    assert "the challenge fixes the sizes" in run_kernel(cli, right, "--N=5")[0].stderr
+
+
+def test_an_older_challenge_and_a_single_case(cli, write):
+    write("challenge.py", CHALLENGE.format(header=OLD_HEADER))
+    kernel = write("k.py", "def solve(a, b, n):\n    b[0] = a.max()")
+    _, summary = run_kernel(cli, kernel, "--test=functional_2")
+    assert (statuses(summary), summary["dims"], summary["correctness"]["rtol"]) == (["ok"], {"N": 9}, 0)
+
+
+def test_a_kernelbench_pair_is_checked_on_more_than_its_own_inputs(cli, write):
+    problem = write("3_Mix.py", MODEL.format(name="Model", activation="x.relu()"))
+    # Its own sizes are left out, as they may be in KernelBench.
+    solution = MODEL.replace("rows = 6", "").replace("shape = (rows, width)", "")
+    right = write("right.py", solution.format(name="ModelNew", activation="x.clamp(min=0)"))
+    identity = write("identity.py", solution.format(name="ModelNew", activation="x"))
+    _, summary = run_kernel(cli, right, identity, "--ref", problem, "--rows=5", "--dtype=fp32,bf16", "--out=run")
+    assert statuses(summary) == ["ok", "ok", "mismatch", "mismatch"]
+    assert "negated" in summary["results"][2]["error"]
+    assert opbench.load("run")[0].work.flops == 2 * 5 * 16 * 16
+    assert "needs its problem" in run_kernel(cli, right)[0].stderr
+
+
+def test_a_broken_kernelbench_candidate_is_a_row(write):
+    sources = [kernelbench_problem(EXAMPLES / "kernelbench/problem.py", "level1/relu")]
+    for name, text in {"torn": "class ModelNew(:", "empty": ""}.items():
+        sources.append(kernelbench_candidate(write(f"{name}.py", text), "level1/relu", candidate=name))
+    keys = {"batch_size": 2, "features": 3, "check_only": True}
+    rows = opbench.run(sources=sources, keys=keys, device="cpu")
+    assert [(row.candidate, row.status) for row in rows] == [(None, "ok"), ("torn", "error"), ("empty", "error")]
+
+
+NORM = "    scale = (x.square().mean(-1, keepdim=True) + eps).rsqrt()\n"
+RETURNS = f"def run_kernel(x, w, eps):\n{NORM}    return x * scale * w\n"
+DETACHED = RETURNS.replace("* scale", "* scale.detach()")
+WRITES = f"def solve(x, weight, out, M: int, N: int, eps: float):\n    assert x.shape == (M, N)\n{NORM}"
+WRITES += "    out.copy_(x * scale * weight)\n"
+BACKWARD = f"""
+def solve_backward(x, weight, eps, grad_out, grad_x, grad_weight):
+{NORM}    unit, pull = x * scale, grad_out * weight
+    grad_x.copy_(scale * (pull - unit * (pull * unit).mean(-1, keepdim=True)))
+    grad_weight += (grad_out * unit).sum(0)
+"""
+
+
+def test_against_an_op_forward_and_backward(cli, write):
+    overrun = WRITES + "    out.as_strided((1,), (1,), out.storage_offset() + M * N).zero_()"
+    texts = {"returns": RETURNS, "detached": DETACHED, "writes": WRITES, "both": WRITES + BACKWARD, "overrun": overrun}
+    files = [write(f"{name}.py", text) for name, text in texts.items()]
+    sizes = ("--rows=3", "--cols=20", "--dtype=fp32", "--mode=fwd,bwd", "--role", "grad_weight=zeroed")
+    outcome, summary = run_kernel(cli, *files, "--against=RMS_NORM", *sizes)
+    assert statuses(summary) == [
+        *("ok", "ok", "ok", "mismatch", "ok", "unsupported", "ok", "ok", "rejected", "unsupported")
+    ]
+    assert "the gradient of x" in summary["results"][3]["error"]
+    assert summary["speedup_vs_reference"] > 0
+    assert "--rivals=torch --mode=fwd,bwd" in outcome.stdout
+
+
+def test_against_an_op_repeats_its_usual_sweep(cli, write):
+    first, before = run_kernel(cli, write("k.py", RETURNS), "--against=rms_norm", "--dtype=fp32", "--check_only")
+    cli(*shlex.split(first.stdout.splitlines()[-1])[1:], "--out=again")
+    assert len(before["results"]) > 1
+    assert [each["dims"]["cols"] for each in before["results"]] == [
+        row.case["cols"] for row in opbench.load("again") if row.candidate
+    ]
+
+
+def test_a_file_as_a_backend_from_python(write):
+    text = f"def rms_norm(x, weight, eps, y, n):\n{NORM}    y.view(n).copy_((x * scale * weight).flatten())"
+    bound = kernel_source(
+        write("k.py", text), "rms_norm", backend="mine", bind={"n": "rows*cols"}, shapes={"y": "rows,cols"}
+    )
+    unbound = kernel_source(write("k.py", text), "rms_norm", backend="unbound")
+    keys = {"rows": 2, "cols": 8, "dtype": "fp32", "check_only": True}
+    rows = opbench.run(sources=[bound, unbound], backend="mine,unbound", keys=keys, device="cpu")
+    assert rows[0].correct
+    assert "give --bind n=" in rows[1].reason
