@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from attrs import frozen
 from torch import Tensor
 from torch.nn import functional
 
@@ -32,7 +33,8 @@ class Operands(NamedTuple):
         return max(1, min(fitting, batch * heads)) if self.mask.has_diagonal else 1
 
 
-class Fused(NamedTuple):
+@frozen
+class Fused:
     """A pair of kernels, callable as an attention op."""
 
     forward: Callable[[Operands], tuple[Tensor, Tensor]]
@@ -48,7 +50,7 @@ class Fused(NamedTuple):
         head_dim, mask = q.shape[3], Mask(q.shape[2], k.shape[2], **options)
         q, k, v = (padded(each, self.alignment) for each in (q, k, v))
         if torch.is_grad_enabled():
-            output: Tensor = _Differentiable.apply(self, q, k, v, mask, head_dim**-0.5)
+            output: Tensor = _Differentiable.apply(self, q, k, v, mask, head_dim**-0.5)  # type: ignore[no-untyped-call]
         else:
             output = self.forward(Operands(q, k, v, mask, head_dim**-0.5))[0]
         return output[..., :head_dim] if output.shape[3] > head_dim else output

@@ -31,7 +31,7 @@ class Attention:
         self.everything = Chunk(*(torch.arange(self.q.shape[dim], device=q.device) for dim in (0, 2)))
 
     def grouped(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(1, (self._kv_heads, tensor.shape[1] // self._kv_heads)).flatten(0, 1)
+        return torch.unflatten(tensor, 1, (self._kv_heads, tensor.shape[1] // self._kv_heads)).flatten(0, 1)
 
     def chunks(self, part: Chunk) -> Iterator[list[Chunk]]:
         """`part` cut by groups, and each piece by rows."""
@@ -77,7 +77,7 @@ class Attention:
 
 def product(per_head: Tensor, shared: Tensor) -> Tensor:
     """`per_head @ shared`, without the copy of `shared` for each head that broadcasting makes."""
-    return (per_head.flatten(1, 2) @ shared[:, 0]).unflatten(1, per_head.shape[1:3])
+    return torch.unflatten(per_head.flatten(1, 2) @ shared[:, 0], 1, per_head.shape[1:3])
 
 
 def reference(**arguments: Any) -> Tensor:

@@ -9,13 +9,13 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 @triton.jit
 def described(operand: tl.tensor_descriptor | tl.tuple) -> tl.tensor_descriptor:
     """Before Hopper a descriptor becomes plain loads, which are wide only if the compiler sees its strides."""
-    if isinstance(operand, tl.tuple):
+    if isinstance(operand, tl.tensor_descriptor):
+        tensor = operand
+    else:
         pointer, heads, length, width = operand[0], operand[1], operand[2], operand[3]
         tensor = tl.make_tensor_descriptor(
             pointer, [heads, length, width], [tl.cast(length, tl.int64) * width, width, 1], [1, operand[4], operand[5]]
         )
-    else:
-        tensor = operand
     return tensor
 
 
