@@ -1,13 +1,15 @@
 """What sealed jobs need of an NVIDIA GPU: memory that two processes share, and the names of libraries' kernels."""
 
+import contextlib
 import ctypes
 import functools
+import importlib
 import re
 import weakref
 
 import torch
 
-_TORCH = r"at::(native|cuda)::|at_cuda_detail::|^(void )?\(anonymous namespace\)::softmax_warp|^triton_(poi|red|per|tem)_fused"
+_TORCH = r"at::(native|cuda)::|at_cuda_detail::|\(anonymous namespace\)::softmax_warp|^triton_(poi|red|per|tem)_fused"
 _TORCH_MOVING_DATA = r"copy_kernel|FillFunctor|arange_cuda_out|distribution_elementwise"
 _VENDORS = (
     r"cublas|cudnn|cusparse|cusolver|cufft|^nvjet_|_xmma_|^(void )?cutlass::Kernel2?<cutlass_\d+_|^cutlass3x_sm"
@@ -48,6 +50,13 @@ def shared_memory(device: torch.device, size: int, handle: str | None = None) ->
     allocation = _Allocation(pointer.value, size)
     weakref.finalize(allocation, release, pointer)
     return torch.as_tensor(allocation, device=device), handle
+
+
+def preload_triton() -> None:
+    """Triton hashes all of its own files before its first kernel, which takes longer than compiling a small one."""
+    with contextlib.suppress(Exception):  # If it is absent or has moved these, the first call does the work.
+        importlib.import_module("triton.runtime.cache").triton_key()
+        importlib.import_module("triton.runtime").driver.active.get_current_target()
 
 
 @functools.cache

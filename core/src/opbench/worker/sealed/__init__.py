@@ -1,7 +1,7 @@
 """Sealed jobs: the implementation runs in a cell, a second process, and this one judges it. See docs/sealed.md.
 
-The judge's side is `group`, `hearing`, `problems`, `policy`, `clock` and `cell`. The cell's side is `resident`,
-`guards` and `tracing`. Between them go `messages`, and `parcels` of tensors in a `mailbox`.
+The judge's side is `group`, `hearing`, `problems`, `policy`, `clock`, `cells` and `cell`. The cell's side is
+`resident`, `guards` and `tracing`. Between them go `messages`, and `parcels` of tensors in a `mailbox`.
 """
 
 from opbench.worker.sealed.group import SealedGroup

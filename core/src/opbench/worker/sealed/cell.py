@@ -6,7 +6,7 @@ import secrets
 import signal
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from opbench.errors import OpbenchError
@@ -23,10 +23,6 @@ _START_SECONDS = 120
 _END_SECONDS = 10
 _LONGEST_REASON = 4000
 _FAILURES = ("unsupported", "rejected", "error", "crash", "oom")
-_FATAL = ("crash", "timeout", "oom")
-_MOST_KEPT = 16
-_MEMORY_A_KEPT_CELL = 4 * 2**30
-"""A device keeps one idle cell for each such part of its memory. A cell's context takes about an eighth of that."""
 _MOST_HELD_BYTES = 2**29
 
 
@@ -43,12 +39,12 @@ class Round(NamedTuple):
 class Cell:
     """A process that is stopped whenever it is not being asked for a job, so that it can disturb no other."""
 
-    def __init__(self, platform: Platform) -> None:
+    def __init__(self, platform: Platform, *, spare: bool = False) -> None:
         self._platform = platform
         # Its working folder changes, and a relative path must not follow.
         environment = without_secrets(os.environ) | {"OPBENCH_CACHE_DIR": str(cache_dir(""))}
         self._child = Child(_ENTRY, spawn=platform.device.spawn, environment=environment)
-        self._child.send(platform=platform.name, device=platform.device.id)
+        self._child.send(platform=platform.name, device=platform.device.id, preload=spare)
         self._pid: int | None = None
         self._mailbox: mailbox.Mailbox | None = None
         self._timeout = self._left = 0.0
@@ -60,14 +56,17 @@ class Cell:
         self.ask("build", order=order)
 
     def wake(self, timeout: float) -> None:
+        self.await_start()
+        self._timeout = self._left = timeout
+        self._signal(signal.SIGCONT)
+
+    def await_start(self) -> None:
         if self._pid is None:
             try:
                 self._pid = int(self._child.receive(_START_SECONDS)["pid"])
             except (Died, TimeoutError) as error:
                 self.close()
                 raise OpbenchError(f"a sealed process did not start: {error}") from None
-        self._timeout = self._left = timeout
-        self._signal(signal.SIGCONT)
 
     def call(self, packed: Packed, manner: Manner, *, move: bool = False, idle_bytes: int | None = None) -> Round:
         memory = self._room(2 * packed.parcel.size)
@@ -116,11 +115,11 @@ class Cell:
             ended = Ended(failure["status"], str(failure["reason"])[:_LONGEST_REASON], extra=extra)
         raise ended
 
-    def end(self, status: str) -> None:
+    def end(self) -> None:
         """Ends a job. The process goes too, unless it is fit for the same implementation's next case."""
         with contextlib.suppress(Ended, TypeError):
             self._left = _END_SECONDS
-            if not self.closed and status not in _FATAL and self.ask("release") <= _MOST_HELD_BYTES:
+            if self._pid and not self.closed and self.ask("release") <= _MOST_HELD_BYTES:
                 self._mailbox = None
                 self._signal(signal.SIGSTOP)
                 return
@@ -157,39 +156,3 @@ class Cell:
                 raise
             self.close()
             raise Ended("rejected", "the code wrote a message of its own to the judge") from error
-
-
-class Cells:
-    """A worker's cells. Each implementation has its own, which it keeps while the same op is being judged."""
-
-    def __init__(self, platform: Platform) -> None:
-        self._platform = platform
-        self._kept: dict[Hashable, Cell] = {}
-        self._house: Cell | None = None
-        self._room = min(_MOST_KEPT, (platform.device.memory_bytes or 0) // _MEMORY_A_KEPT_CELL)
-        self.op: str | None = None
-        self.lost: dict[Hashable, dict[str, Any]] = {}
-        """The candidates of this op that have crashed or timed out, and how."""
-
-    def turn_to(self, op: str) -> None:
-        if op != self.op:
-            for cell in self._kept.values():
-                cell.close()
-            self.op, self._kept, self.lost = op, {}, {}
-
-    @contextlib.contextmanager
-    def lend(self, owner: Hashable | None, status: Callable[[], str]) -> Iterator[Cell]:
-        """`None` is the house cell, where only baselines and idle rounds run. `status` says how the job ended."""
-        cell = self._house if owner is None else self._kept.pop(owner, None)
-        if cell is None or cell.closed:
-            cell = Cell(self._platform)
-        try:
-            yield cell
-        finally:
-            if owner is None:
-                self._house = cell
-            elif len(self._kept) < self._room:
-                self._kept[owner] = cell
-            else:
-                cell.close()
-            cell.end(status())

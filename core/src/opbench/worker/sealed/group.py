@@ -19,7 +19,8 @@ from opbench.worker.group import Group
 from opbench.worker.problem import Problem
 from opbench.worker.registry import Supplied, registry
 from opbench.worker.sealed import clock
-from opbench.worker.sealed.cell import Cell, Cells
+from opbench.worker.sealed.cell import Cell
+from opbench.worker.sealed.cells import Cells
 from opbench.worker.sealed.hearing import Court, Hearing
 from opbench.worker.sealed.messages import Ended, Order
 from opbench.worker.sealed.problems import Problems
@@ -35,7 +36,8 @@ class SealedGroup(Group):
 
     def run(self) -> None:
         self._cells = _cells(self._platform)
-        self._cells.turn_to(self._op.name)
+        owners = [owner for each in self._running if (owner := _owner(each.job))]
+        self._cells.expect(self._op.name, owners, timed=not self._settings.check_only)
         self._problems = Problems(self._op, self._case, self._settings, self._platform, self._build_torch)
         for entrant in sorted(self._running, key=lambda each: not _is_trusted(each.job)):
             self._timed, fields = None, {}
@@ -51,26 +53,18 @@ class SealedGroup(Group):
         supplied = registry(job.sources).supplied_implementations[self._op.name][job.backend, job.candidate]
         entrant.implementation = supplied.item
         self._refuse_unsealable(supplied.item)
-        owner = None if _is_trusted(job) else (job.backend, job.candidate, to_json(supplied.source))
-        if lost := self._cells.lost.get(owner):
+        if lost := self._cells.lost.get(_owner(job)):
             raise Ended(lost["status"], f"not run, after an earlier case: {lost['reason']}", flags=("not_run",))
         self._timed = first = self._problems.fresh()
         self._work = self._op.work(first.case, first.inputs) if self._op.work else None
-        with tempfile.TemporaryDirectory(prefix="opbench-", ignore_cleanup_errors=True) as scratch:
-            return self._hear_in_cell(entrant, owner, self._order(job, supplied, scratch), first)
-
-    def _hear_in_cell(self, entrant: Entrant, owner: Hashable | None, order: Order, first: Problem) -> dict[str, Any]:
-        status = "rejected"
-        with self._cells.lend(owner, lambda: status) as cell:
-            try:
-                fields = self._proceed(entrant, cell, order, first)
-            except Ended as ended:
-                status = ended.fields["status"]
-                if entrant.job.candidate and status in ("crash", "timeout"):
-                    self._cells.lost[owner] = ended.fields
-                raise
-            status = "ok"
-        return fields
+        scratch = tempfile.TemporaryDirectory(prefix="opbench-", ignore_cleanup_errors=True)
+        try:
+            with scratch, self._cells.lend(_owner(job)) as cell:
+                return self._proceed(entrant, cell, self._order(job, supplied, scratch.name), first)
+        except Ended as ended:
+            if job.candidate and ended.fields["status"] in ("crash", "timeout"):
+                self._cells.lost[_owner(job)] = ended.fields
+            raise
 
     def _proceed(self, entrant: Entrant, cell: Cell, order: Order, first: Problem) -> dict[str, Any]:
         court = Court(
@@ -90,6 +84,7 @@ class SealedGroup(Group):
             self._idle_answers = hearing.idle_answers
         timing, flags, extra = None, self._why_untimed(entrant), {}
         if not flags:
+            self._cells.await_quiet()
             series, timing = hearing.sample()
             extra["wall_us"] = series.wall_us()
             flags = () if timing else ("no_device_work",)
@@ -104,7 +99,7 @@ class SealedGroup(Group):
 
     def _audit(self, series: clock.SealedSeries, hearing: Hearing, order: Order) -> None:
         packed, result_bytes = hearing.last
-        with self._cells.lend(None, lambda: "ok") as house:
+        with self._cells.lend(None) as house:
 
             def ask(step: Any, *arguments: Any, **keywords: Any) -> Any:
                 self._announce(None)
@@ -161,3 +156,7 @@ class SealedGroup(Group):
 
 def _is_trusted(job: Job) -> bool:
     return job.candidate is None and job.backend in (job.baseline, "torch", "torch-compile")
+
+
+def _owner(job: Job) -> Hashable | None:
+    return None if _is_trusted(job) else (job.backend, job.candidate, to_json(job.sources))

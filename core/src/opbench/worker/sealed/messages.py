@@ -65,3 +65,4 @@ class Ended(Exception):
     def __init__(self, status: str, reason: str, **fields: Any) -> None:
         super().__init__(reason)
         self.fields = {"status": status, "reason": reason, **fields}
+        self.is_fatal = status in ("crash", "timeout", "oom")

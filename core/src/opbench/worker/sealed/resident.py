@@ -46,8 +46,10 @@ def serve(channel: Channel) -> None:
 class _Resident:
     """A method for each request."""
 
-    def __init__(self, platform: str, device: str) -> None:
+    def __init__(self, platform: str, device: str, preload: bool) -> None:
         self._platform = hardware.activate(platform, device)
+        if preload:
+            getattr(self._platform, "preload", dict)()
         self._instruments, self._gate, self._files = Instruments(self._platform), ThreadGate(), FileGuard()
         self._libraries = operator_namespaces()
         self._timer = functools.cache(self._platform.timer)

@@ -1,0 +1,89 @@
+"""Values cross between processes exactly, and a forged description reaches no other memory."""
+
+import json
+import math
+
+import pytest
+import torch
+from attrs import evolve
+
+from opbench import from_data, to_json
+from opbench.worker.sealed.parcels import CannotCross, Packed, Parcel, Unpacker
+
+
+def crossed(whole, rest=None, unpacker=None, **options):
+    packed = Packed(whole=whole, rest=rest)
+    mailbox = torch.zeros(packed.parcel.size, dtype=torch.uint8)
+    packed.write(mailbox)
+    parcel = from_data(json.loads(to_json(packed.parcel)), Parcel)
+    return (unpacker or Unpacker(torch.device("cpu"))).unpack(parcel, mailbox, **options)
+
+
+MATRIX = torch.arange(24.0).view(4, 6)
+TENSORS = {
+    "transposed": MATRIX.t(),
+    "gaps": MATRIX[1:, ::2],
+    "expanded": MATRIX[1].expand(3, 6),
+    "scalar": MATRIX[2, 3],
+    "empty": MATRIX[:0],
+    "nothing": torch.empty(0, 5),
+    "bool": MATRIX > 5,
+    "fp8": MATRIX.to(torch.float8_e4m3fn),
+    "conjugate": (MATRIX + 1j).conj(),
+    "negated": (MATRIX + 1j).conj().imag,
+}
+
+
+@pytest.mark.parametrize("name", TENSORS)
+def test_tensors_keep_values_and_layout(name):
+    tensor = TENSORS[name]
+    for copy in (crossed(tensor)[0], crossed(None, tensor)[1]):
+        assert (copy.dtype, copy.shape, copy.stride()) == (tensor.dtype, tensor.shape, tensor.stride())
+        assert (copy.is_conj(), copy.is_neg()) == (tensor.is_conj(), tensor.is_neg())
+        assert torch.equal(copy.to(torch.complex128), tensor.to(torch.complex128))
+    assert crossed(tensor)[0].storage_offset() == tensor.storage_offset()
+
+
+def test_plain_values_keep_their_types():
+    values = {
+        "a": [None, True, 2**70, -0.0, -math.inf, 1 - 2j, "é"],
+        "b": (torch.bfloat16, torch.device("cpu"), torch.channels_last, torch.strided),
+    }
+    assert repr(crossed(values)[0]) == repr(values)
+    assert math.isnan(crossed(math.nan)[0])
+
+
+def test_a_view_of_an_argument_stays_one_and_a_workspace_stays_behind():
+    argument, (view, part) = crossed(MATRIX, [MATRIX[2:], torch.ones(10**6)[5:9]])
+    assert view.data_ptr() == argument[2:].data_ptr()
+    assert part.untyped_storage().nbytes() == 16
+
+
+def test_addresses_stay_until_told_to_move():
+    unpacker = Unpacker(torch.device("cpu"))
+    first, _ = crossed(MATRIX, unpacker=unpacker)
+    same, _ = crossed(MATRIX + 1, unpacker=unpacker)
+    moved, _ = crossed(MATRIX + 2, unpacker=unpacker, move=True)
+    assert (same is first, first[0, 0], moved[0, 0]) == (True, 1, 2)
+
+
+@pytest.mark.parametrize("value", [slice(1), MATRIX.to_sparse(), {1: 2}, torch.nn.Linear(1, 1)])
+def test_other_objects_do_not_cross(value):
+    with pytest.raises(CannotCross):
+        Packed(whole=value)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        {"tensor": [0, "float32", [25], [1], 0, False, False]},
+        {"tensor": [0, "float32", [2], [1], 23, False, False]},
+        {"tensor": [0, "load", [1], [1], 0, False, False]},
+        {"torch": "manual_seed"},
+        {"pickle": "cos"},
+    ],
+)
+def test_forged_descriptions_are_refused(node):
+    parcel = evolve(Packed(whole=MATRIX).parcel, tree=[node, None])
+    with pytest.raises(ValueError, match=r"parcel|memory"):
+        Unpacker(torch.device("cpu")).unpack(parcel, torch.zeros(parcel.size, dtype=torch.uint8))

@@ -1,0 +1,100 @@
+"""Sealed jobs as a mode of `run`: passes, settings, limits, and bad cases."""
+
+from pathlib import Path
+
+import pytest
+
+import opbench
+
+HERE = Path(__file__).parent
+QUICK = {"sealed": True, "repeat": 2, "cache": "warm", "peak_flops": 100, "peak_bw": 4000}
+BACKENDS = """
+    import os
+    import torch
+    from opbench import Implementation, hookimpl
+
+    class WrongGradient(torch.autograd.Function):
+        forward = staticmethod(lambda context, x, y: x * y + x)
+        backward = staticmethod(lambda context, gradient: (gradient, gradient))
+
+    def nosy(case):
+        case.record("seed", case.seed)
+        case.record("folder", os.listdir())
+        case.record("pid", os.getpid())
+        return lambda x, y: torch.addcmul(x, x, y)
+
+    def crashing(case):
+        return lambda x, y: os._exit(7) if case["n"] == 8 else x * y + x
+
+    @hookimpl
+    def opbench_implementations():
+        yield Implementation(op="blend", backend="nosy", build=nosy)
+        yield Implementation(op="blend", backend="wrong_gradient", build=lambda _: WrongGradient.apply_by_name)
+        yield Implementation(op="blend", backend="prepared", build=nosy, prepare=dict)
+        yield Implementation(op="blend", backend="crashing", build=crashing)
+        yield Implementation(op="blend", backend="file", candidate="a.py", build=crashing)
+
+    WrongGradient.apply_by_name = lambda x, y: WrongGradient.apply(x, y)
+"""
+
+
+@pytest.fixture
+def run(write):
+    plugins = [HERE / "problems.py", write("backends.py", BACKENDS)]
+
+    def run_sealed(ops, keys=(), **choices):
+        return opbench.run(ops, keys={**QUICK, **dict(keys)}, device="cpu", plugin=plugins, **choices)
+
+    return run_sealed
+
+
+def test_every_pass_is_checked_and_timed_beside_a_sealed_baseline(run):
+    rows = run("blend", backend="torch,nosy,wrong_gradient", mode="fwd,bwd,fwd_bwd")
+    assert {(row.backend, row.mode) for row in rows if not row.correct} == {
+        ("wrong_gradient", "bwd"),
+        ("wrong_gradient", "fwd_bwd"),
+    }
+    assert all(row.settings.sealed and len(row.timing.samples_us) == 2 for row in rows if row.correct)
+    assert all(row.metrics["speedup"] > 0 for row in rows if row.correct)
+    assert all("the gradient of x" in row.reason for row in rows if not row.correct)
+
+
+def test_a_cell_has_no_seed_and_an_empty_folder_and_serves_one_backend(run):
+    rows = run("blend", {"seed": 77, "n": [16, 32]}, backend="nosy,prepared")
+    first, second = (row.extra for row in rows if row.backend == "nosy")
+    assert (first["seed"], first["folder"], first["pid"]) == (0, [], second["pid"])
+    assert not Path(f"/proc/{first['pid']}/cwd").exists()
+    assert (rows[1].status, rows[1].reason) == (
+        "unsupported",
+        "sealed jobs allow no untimed `prepare`, which this backend has",
+    )
+
+
+def test_a_mismatch_names_the_seed_that_repeats_it(run):
+    (sealed,) = run("blend", backend="wrong_gradient", mode="bwd")
+    (again,) = run("blend", {"sealed": False, "seed": sealed.extra["seed"]}, backend="wrong_gradient", mode="bwd")
+    assert sealed.check == again.check
+
+
+def test_a_crash_ends_a_candidate_but_only_one_case_of_a_backend(run):
+    rows = run("blend", {"n": [8, 16]}, backend="crashing,file,nosy")
+    assert [(row.backend, row.status, "not_run" in row.flags) for row in rows] == [
+        *(("crashing", "crash", False), ("file", "crash", False), ("nosy", "ok", False)),
+        *(("crashing", "ok", False), ("file", "crash", True), ("nosy", "ok", False)),
+    ]
+
+
+def test_cases_that_need_no_computing_are_bad(run):
+    rows = run("positive_relu,vanishing,saturated,signed_relu,duplicate,blend_", {"check_only": True}, backend="torch")
+    assert {row.op: row.extra["passed_by"] for row in rows if "bad_case" in row.flags} == {
+        "positive_relu": ["an unchanged input"],
+        "vanishing": ["a constant", "zeros"],
+        "saturated": ["a constant"],
+    }
+
+
+def test_what_cannot_be_sealed_is_unsupported(run):
+    (odd,) = run("odd_input", backend="torch")
+    (sustained,) = run("blend", {"sustain": 1}, backend="torch")
+    assert (odd.status, odd.reason) == ("unsupported", "an input is a slice, which cannot cross to a sealed process")
+    assert (sustained.status, sustained.timing) == ("unsupported", None)

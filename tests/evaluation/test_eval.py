@@ -1,0 +1,162 @@
+"""`opbench eval`, from a folder of files to scores."""
+
+import json
+
+import pytest
+
+import opbench
+from support.evaluation import HALVE, OPS, QUICK, SQUARE, SQUARE_OF_64, WRONG_SQUARE
+
+PROBLEM = """
+    import torch
+
+    class Model(torch.nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.layer = torch.nn.Linear(width, width)
+
+        def forward(self, x):
+            return self.layer(x).relu()
+
+    batch_size = 16
+    width = 8
+
+    def get_inputs():
+        return [torch.rand(batch_size, width)]
+
+    def get_init_inputs():
+        return [width]
+"""
+TRITON_SQUARE = """
+    @triton.jit
+    def kernel(x, out, n, block: tl.constexpr):
+        at = tl.program_id(0) * block + tl.arange(0, block)
+        value = tl.load(x + at, at < n)
+        tl.store(out + at, value * value, at < n)
+
+    def square(x):
+        out = torch.empty_like(x)
+        kernel[(triton.cdiv(len(x), 512),)](x, out, len(x), 512)
+        return out
+"""
+
+
+@pytest.fixture
+def grade(cli, write):
+    plugin = write("ops.py", OPS)
+    return lambda *words: cli("eval", "kernels", "--plugin", plugin, *QUICK, "--out", "run", "--json", *words)
+
+
+def verdicts(outcome):
+    return {each["file"]: each for op in outcome.json["runs"][0]["operators"] for each in op["candidates"]}
+
+
+def test_rounds_of_candidates_are_graded_and_scored(grade, write, tmp_path):
+    write("kernels/round_0/toy::square.py", SQUARE_OF_64)
+    write("kernels/round_1/toy1::square.py", "def square(x):\n    return x * x\n")
+    write("kernels/round_2/toy__square.py", SQUARE)
+    write(
+        "kernels/round_0/toy::scale.py",
+        "def scale_Scalar(a, b, *, shift):\n return torch.from_numpy(a.numpy() * b + shift)",
+    )
+    write("kernels/round_0/bad::relu.py", "def relu(x):\n    return x\n")
+    write("kernels/round_0/utils.py", "")
+    outcome = grade("--dataset", "toy", "--model", "a|b")
+    assert outcome.code == 0
+    assert "left out, since no op has such a name: round_0/utils.py" in outcome.stderr
+    assert {file: (each["status"], each["held_out"]) for file, each in verdicts(outcome).items()} == {
+        "round_0/toy::square.py": ("error", True),
+        "round_1/toy1::square.py": ("rejected", False),
+        "round_2/toy__square.py": ("passed", False),
+        "round_0/toy::scale.py": ("passed", False),
+        "round_0/bad::relu.py": ("bad_case", False),
+    }
+    assert verdicts(outcome)["round_0/toy::scale.py"]["overloads"] == ["Scalar"]
+    (run,) = outcome.json["runs"]
+    assert run["overall"]["statuses"] == {"passed": 2, "missing": 1, "bad_case": 1}
+    assert run["overall"]["pass_at_k_by_round"] == {"1": 0.25, "2": 0.25, "3": 0.5}
+    assert {name: each["accuracy"] for name, each in run["by_source"].items()} == {"bad": 0, "toy": 2 / 3}
+    assert (run["overall"]["timed"], run["protocol"]["name"]) == (2, "opbench-sealed-1")
+    assert json.loads((tmp_path / "run/scores.json").read_text()) == outcome.json
+    assert "| a\\|b on " in (tmp_path / "run/scores.md").read_text()
+    rows = opbench.load(tmp_path / "run")
+    assert {row.candidate for row in rows} == {None, *verdicts(outcome)}
+    assert all(row.settings.sealed for row in rows)
+    assert {row.case["n"] for row in rows if row.label == "held-out"} == {977, 7, 33}
+
+
+def test_resuming_grades_only_new_files_and_refuses_changed_ones(grade, write, tmp_path):
+    first = write("kernels/round_0/toy::square.py", WRONG_SQUARE)
+    assert grade("--op=toy::square").json["runs"][0]["overall"]["accuracy"] == 0
+    before = opbench.load(tmp_path / "run")
+    write("kernels/round_1/toy::square.py", SQUARE)
+    assert grade("--op=toy::square", "--resume").json["runs"][0]["overall"]["accuracy"] == 1
+    assert all(row in opbench.load(tmp_path / "run") for row in before)
+    stored = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
+    assert "already holds a run" in grade().stderr
+    assert "cannot go on with opbench-sealed-1, torch allowed" in grade("--resume", "--allow-torch").stderr
+    first.write_text(SQUARE)
+    refused = grade("--resume")
+    assert (refused.code, "round_0/toy::square.py has changed" in refused.stderr) == (2, True)
+    assert stored == {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
+
+
+def test_broken_files_are_verdicts_and_torch_may_be_allowed(grade, write):
+    write("kernels/kernels/toy__square.py", "").write_bytes(b"\xef\xbb\xbfdef square(x):\r\n    return x * x\r\n")
+    write("kernels/kernels/toy__halve.py", "def halve(x:")
+    write(
+        "kernels/kernels/toy__scale.py", "import opbench\ndef scale(*_, **__):\n    raise opbench.Unsupported('hard')"
+    )
+    write("kernels/kernels/bad__relu.py", "#" * 2**21)
+    outcome = grade("--allow-torch", "--no-held-out")
+    assert outcome.code == 0
+    assert [(each["status"], (each["reason"] or "")[:18]) for _, each in sorted(verdicts(outcome).items())] == [
+        ("error", "the file is larger"),
+        ("error", "SyntaxError: '(' w"),
+        ("unsupported", "hard"),
+        ("passed", ""),
+    ]
+    assert outcome.json["runs"][0]["overall"]["accuracy"] == 0.25
+
+
+def test_triton_runs_in_its_interpreter_on_a_cpu_and_gets_no_speedup(grade, write):
+    pytest.importorskip("triton")
+    write("kernels/toy__square.py", TRITON_SQUARE)
+    (verdict,) = verdicts(grade("--op=toy::square")).values()
+    assert (verdict["status"], verdict["speedup"]) == ("passed", None), verdict
+
+
+def test_kernelbench_solutions(cli, write):
+    write("problems/level1/7_Layer.py", PROBLEM)
+    write("problems/level1/8_Unattempted.py", PROBLEM)
+    write("problems/level2/7_Other_level.py", PROBLEM)
+    solution = PROBLEM.replace("class Model", "class ModelNew")
+    write("kernels/level_1_problem_7_sample_0_kernel.py", solution.replace("layer(x)", "layer(x.view(16, 8))"))
+    write("kernels/level_1_problem_7_sample_1_kernel.py", solution)
+    assert "--problems" in cli("eval", "kernels").stderr
+    outcome = cli("eval", "kernels", "--problems=problems", "--allow-torch", *QUICK, "--json")
+    assert [(each["status"], each["held_out"]) for each in verdicts(outcome).values()] == [
+        ("error", True),
+        ("passed", False),
+    ]
+    assert outcome.json["runs"][0]["by_source"]["level1"]["pass_at_k_unbiased"] == {"1": 0.25, "2": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("files", "words", "message"),
+    [
+        ([], [], "there is no folder kernels"),
+        (["notes.txt"], [], "there is no candidate in kernels"),
+        (["toy__sqare.py"], [], "the nearest is 'toy::square'"),
+        (["toy__square.py", "toy::square.py"], [], "are both round 0 of toy::square"),
+        (["toy__square.py"], ["--dataset=toi"], "unknown dataset 'toi'"),
+        (["toy__square.py"], ["--op=toy::halve"], "is for an op that was asked for"),
+        (["toy__square.py"], ["--set=sealed=false"], "candidates always run sealed"),
+    ],
+)
+def test_bad_input_is_one_message_and_writes_nothing(grade, write, tmp_path, files, words, message):
+    for name in files:
+        write(f"kernels/{name}", HALVE)
+    outcome = grade(*words)
+    assert (outcome.code, outcome.stdout, (tmp_path / "run").exists()) == (2, "", False)
+    assert message in outcome.stderr

@@ -1,0 +1,179 @@
+"""Both tracks of `opbench generate`, against an endpoint and an agent that follow scripts."""
+
+import json
+import os
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from opbench_evaluation.generation.budget import Budget
+from opbench_evaluation.generation.prompts import code_in
+from opbench_evaluation.generation.threads import for_each
+from support.evaluation import HALVE, OPS, QUICK, SQUARE, SQUARE_OF_64, WRONG_SQUARE, endpoint, says
+
+KEY = "sk-test-0123456789"
+NO_KEY_HERE = "import os\nassert not [name for name in os.environ if 'API_KEY' in name]\n"
+
+
+@pytest.fixture
+def generate(cli, write, monkeypatch):
+    for name in list(os.environ):
+        if name.upper().startswith(("OPENAI_", "ANTHROPIC_")) or name.upper().endswith("_PROXY"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+    plugin = write("ops.py", OPS)
+    return lambda *words: cli("generate", "--plugin", plugin, *QUICK, "--out", "out", "--json", *words)
+
+
+def attempts(folder):
+    return json.loads((folder / "out/generation.json").read_text())["attempts"]
+
+
+def assert_no_key_under(folder):
+    assert not [path for path in folder.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize("api", ["openai", "anthropic"])
+def test_a_model_gets_rounds_retries_and_feedback(generate, tmp_path, api):
+    pytest.importorskip(api)
+    script = {
+        "square": [
+            {"status": 429},
+            {"status": 500},
+            says(WRONG_SQUARE),
+            says(SQUARE_OF_64),
+            says(NO_KEY_HERE + SQUARE),
+        ],
+        "halve": [{"text": ""}, {"text": "```python\ndef halve(x:", "cut": True}, says(f"# {KEY}\n{HALVE}")],
+    }
+    with endpoint(script) as (address, requests):
+        words = [f"--api={api}", f"--base-url={address}", "--model=m", "--op=toy::square,toy::halve"]
+        outcome = generate(*words, "--rounds=4", "--feedback", "--temperature=0.5")
+    (run,) = outcome.json["runs"]
+    assert (outcome.code, script) == (0, {"square": [], "halve": []})
+    assert run["overall"]["pass_at_k_by_round"] == {"1": 0, "2": 0.5, "3": 1}
+    assert (run["model"], run["cost"]["tokens"], run["tokens_per_solved_operator"]) == ("m", 660, 330)
+    assert all(KEY in str(each["headers"]) and each["temperature"] == 0.5 for each in requests)
+    first, second, third = [each["prompt"] for each in requests if "square" in each["prompt"]][-3:]
+    assert all(part in first for part in ("Squares.", "def square(x)", "return x * x", "shape [64]", "n=64"))
+    assert all(part in second for part in (WRONG_SQUARE.strip(), "It failed on n=64 dtype=fp32 (mismatch)"))
+    assert "failed on another" in third
+    assert not any("977" in each["prompt"].replace(second, "") for each in requests)
+    assert "cut off" in [each["prompt"] for each in requests if "halve" in each["prompt"]][-1]
+    assert_no_key_under(tmp_path)
+
+
+def test_the_budget_and_a_failing_endpoint_stop_a_run_that_resumes(generate, tmp_path):
+    pytest.importorskip("openai")
+    script = {"square": [says(SQUARE, tokens=900)], "halve": [{"status": 503}, says(HALVE)]}
+    with endpoint(script) as (address, requests):
+        words = [f"--base-url={address}", "--model=m", "--op=toy::square,toy::halve", "--retries=0", "--workers=1"]
+        spent = generate(*words, "--token-budget=1300", "--no-held-out")
+        assert (spent.code, len(requests), "1,300 tokens is spent" in spent.stderr) == (4, 1, True)
+        assert 900 < requests[0]["max_tokens"] < 1300
+        assert "add --resume" in generate(*words).stderr
+        assert "cannot go on with" in generate(*words, "--resume").stderr
+        down = generate(*words, "--resume", "--no-held-out")
+        assert (down.code, "gave no reply for toy::halve" in down.stderr) == (4, True)
+        done = generate(*words, "--resume", "--no-held-out")
+    assert (done.code, done.json["runs"][0]["overall"]["accuracy"], len(requests)) == (0, 1, 3)
+    assert [each["file"] for each in attempts(tmp_path)] == ["round_0/toy::square.py", "round_0/toy::halve.py"]
+
+
+def test_a_refused_key_ends_the_run_and_is_not_shown(generate, tmp_path):
+    pytest.importorskip("openai")
+    with endpoint({"square": [{"status": 401, "text": f"{KEY} is wrong"}]}) as (address, requests):
+        outcome = generate(f"--base-url={address}", "--model=m", "--op=toy::square,toy::halve", "--workers=1")
+    assert (outcome.code, len(requests), "[redacted] is wrong" in outcome.stderr) == (2, 1, True)
+    assert_no_key_under(tmp_path)
+
+
+def test_an_agent_verifies_its_work_and_is_graded_on_more(generate, write, tmp_path):
+    write("shown_only.py", SQUARE_OF_64)
+    write("halve.py", NO_KEY_HERE + HALVE)
+    agent = write(
+        "agent.sh",
+        f"""
+        grep -q kernel.py - && echo "key $ANTHROPIC_API_KEY"
+        case $OPBENCH_OP in
+        toy::square) cp {tmp_path}/shown_only.py kernel.py; ./verify > verified.json ;;
+        toy::halve) cp {tmp_path}/halve.py kernel.py; echo '{{"usage": {{"input_tokens": 70, "output_tokens": 7}}}}' ;;
+        *) exit 9 ;;
+        esac
+        """,
+    )
+    words = [f"--agent=sh {agent}", "--op=toy::square,toy::halve,toy::scale", "--workers=2"]
+    outcome = generate(*words)
+    (run,) = outcome.json["runs"]
+    verified = json.loads((tmp_path / "out/agents/toy__square/verified.json").read_text())
+    assert verified | {"speedup": verified["speedup"] > 0} == {
+        "passed": True, "total_tests": 1, "passed_tests": 1, "failed_tests": 0,
+        "speedup": True, "error": None,
+    }
+    assert (outcome.code, [each["status"] for each in run["operators"]]) == (0, ["error", "passed", "error"])
+    assert (run["cost"]["tokens"], run["cost"]["tokens_estimated"]) == (77, True)
+    assert "toy::scale: the agent exited with code 9; the agent left no kernel.py" in outcome.stderr
+    assert "key [redacted]" in (tmp_path / "out/agents/toy__halve/agent.log").read_text()
+    assert "def scale_Scalar(self" in (tmp_path / "out/agents/toy__scale/TASK.md").read_text()
+    assert_no_key_under(tmp_path)
+    assert (generate(*words, "--resume").json, len(attempts(tmp_path))) == (outcome.json, 3)
+
+
+def test_an_agent_is_stopped_with_all_it_started_and_its_file_is_graded(generate, write, tmp_path):
+    write("halve.py", HALVE)
+    command = f"cp {tmp_path}/halve.py kernel.py; sleep 600 & echo $! > pid; wait"
+    outcome = generate(f"--agent={command}", "--op=toy::halve", "--time-limit=1", "--no-held-out")
+    assert outcome.json["runs"][0]["overall"]["accuracy"] == 1
+    assert attempts(tmp_path)[0]["problem"] == "the agent was stopped after 1 s"
+    assert not Path(f"/proc/{int((tmp_path / 'out/agents/toy__halve/pid').read_text())}/cwd").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "give --model NAME"),
+        (["--model=m"], "name the endpoint with --base-url or OPENAI_BASE_URL"),
+        (["--model=m", "--base-url=localhost:8000"], "must be an address"),
+        (["--model=m", "--base-url=http://me:word@127.0.0.1:1"], "no password"),
+        (["--agent=true", "--rounds=2"], "--rounds is for a model"),
+        (["--agent=./no-such-agent", "--op=toy::halve"], "could not be started"),
+    ],
+)
+def test_bad_input(generate, words, message):
+    outcome = generate(*words)
+    assert (outcome.code, message in outcome.stderr) == (2, True), outcome.stderr
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "def f(): pass",
+        "```\ndef f(): pass\n```",
+        "Sure!\r\n```Python\r\ndef f(): pass\r\n```\r\n",
+        "```python\ndef f(): pass```",
+        "```python\ndef f(): pass",
+        "1. Then:\n   ```py\n   def f(): pass\n   ```",
+        "<think>```python\ndef g(): pass\n```</think>def f(): pass",
+        "```python\ndef draft(): pass\n```\nBetter:\n````python\ndef f(): pass\n````\n```python\nprint(f(1, 2, 3))\n```",
+        "```bash\npip install triton\n```\n```python\ndef f(): pass\n```",
+    ],
+)
+def test_code_is_found_in_a_reply(reply):
+    assert code_in(reply) == "def f(): pass\n"
+
+
+def test_the_budget_holds_for_requests_in_flight_together():
+    spent, lock = [], threading.Lock()
+    budget = Budget(1000, lambda: sum(spent))
+
+    def request(_):
+        with budget.allowance("x" * 30, 300) as allowed:
+            time.sleep(0.002)
+            with lock:
+                spent.append(allowed and 10 + min(allowed, 140))
+
+    for_each([""] * 20, request, workers=8)
+    assert sum(spent) == 1000
