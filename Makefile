@@ -34,6 +34,7 @@ dist:
 	test -d .venv || $(PYTHON) -m venv .venv
 	.venv/bin/pip install -q --no-compile -r requirements-dev.txt
 	.venv/bin/pip install -q --no-compile --no-build-isolation $(TORCH) $(TRITON) $(addprefix -e ,$(MEMBERS))
+	.venv/bin/pip install -q --no-compile --no-deps nvidia-cutlass  # Only its headers are used.
 	touch $@
 
 # The report's tests drive Chromium, and the cluster's need `ip`. Where they cannot be installed, those tests skip.

@@ -70,6 +70,7 @@ def _best_tflops(platform: Platform, dtype: str) -> float | None:
 
 
 def _product(platform: Platform, dtype: str, size: int) -> Callable[[], object]:
+    platform.refuse({"dtype": dtype})
     case = Case({"dtype": dtype}, device=platform.torch_device, random_device=platform.random_device)
     if dtype == "int8":
         left, right = (case.randint(-128, 128, size, size, dtype=torch.int8) for _ in range(2))

@@ -9,7 +9,6 @@ import torch
 from attrs import define, field
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from opbench.errors import BadInput
 from opbench.model.codec import plain
 from opbench.model.dtypes import dtype_name
 from opbench.model.job import Source
@@ -91,8 +90,8 @@ class _Recorder(TorchFunctionMode):
             cast = map_tensors(lambda each: each.to(output.dtype) if each.is_floating_point() else each, [args, kwargs])
             args, kwargs = cast
         for op, matcher in self._matchers[func]:
-            # A matcher takes only the arguments that its op has a meaning for, so others raise TypeError.
-            with contextlib.suppress(TypeError, BadInput):
+            # A matcher that chokes on an odd call must not stop the model; the call is listed as unmatched.
+            with contextlib.suppress(Exception):
                 if (match := matcher(*args, **kwargs)) and (found := self._case(op, *match, output.dtype)):
                     return op, found
         return None

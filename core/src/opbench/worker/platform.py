@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -69,6 +69,9 @@ class Platform(ABC):
     def versions(self) -> dict[str, str]:
         """Drivers and libraries that results depend on."""
         return {}
+
+    def refuse(self, case: Mapping[str, Any]) -> None:  # noqa: B027
+        """Raises `Unsupported` for a case whose number formats the device lacks, before any input is made."""
 
     def synchronize(self) -> None:
         """Waits for all work on all streams, and raises if the device has faulted."""

@@ -42,6 +42,7 @@ class Problem:
         self._op, self._new_case, self._settings = op, new_case, settings
         self._platform, self._torch_backend = platform, torch_backend
         self.case = new_case()
+        platform.refuse(self.case)
         platform.seed((self.case.seed ^ _OTHER_STREAM) % 2**63)
         self.inputs = dict(op.inputs(self.case))
         if settings.inputs:
