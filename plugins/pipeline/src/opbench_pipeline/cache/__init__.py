@@ -1,0 +1,1 @@
+"""A Parquet loader under each cache policy."""

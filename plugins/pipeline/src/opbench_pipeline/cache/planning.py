@@ -1,0 +1,46 @@
+"""The jobs of `opbench pipeline cache`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import opbench
+from opbench import Job, Source
+from opbench_pipeline.cache.reading import open_parquet
+from opbench_pipeline.cache.sample_data import generated_file
+from opbench_pipeline.cache.traces import PATTERNS
+from opbench_pipeline.hooks import LOADER, OP
+
+_OTHER_TOOLS_PATTERNS = {"step_random": "uniform", "row_group_sweep": "sweep"}
+_WASTEFUL_BATCHES_A_GROUP = 16
+
+
+def plan_cache(
+    file: Path | None,
+    keys: Mapping[str, Sequence[Any]],
+    *,
+    backend: Sequence[str],
+    device: Sequence[str],
+    plugin: Sequence[Path],
+) -> list[Job]:
+    path = file.expanduser().absolute() if file else generated_file()
+    metadata = open_parquet(path).metadata
+    given = {key.lower(): values for key, values in keys.items()}
+    given["pattern"] = [_OTHER_TOOLS_PATTERNS.get(str(each).lower(), each) for each in given.get("pattern", PATTERNS)]
+    jobs = opbench.plan(
+        OP,
+        keys=given,
+        # The processor's cache is not the one in question, and a pass is far larger than it.
+        config={"cache": "warm"},
+        backend=backend,
+        device=device or "cpu",
+        plugin=plugin,
+        sources=[Source(LOADER, {"name": path.name if file else "generated"}, (str(path),))],
+    )
+    group_rows = metadata.num_rows // metadata.num_row_groups
+    random_sizes = [job.case["batch_size"] for job in jobs if job.case["pattern"] != "sweep"]
+    if random_sizes and group_rows > _WASTEFUL_BATCHES_A_GROUP * min(random_sizes):
+        opbench.log.warning(
+            f"a miss decodes a row group of {group_rows:,} rows; if passes take too long, lower --steps"
+        )
+    return jobs

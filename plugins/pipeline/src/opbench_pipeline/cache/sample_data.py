@@ -1,0 +1,43 @@
+"""A Parquet file like a click log, for runs that bring none."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from opbench import BadInput, cache_dir
+
+ROWS = 32_768
+GROUP_ROWS = 256
+
+_FEATURES = 16
+_LONGEST_HISTORY = 32
+
+
+def generated_file() -> Path:
+    """The same file on every machine, written once."""
+    path = cache_dir("pipeline") / "generated.parquet"
+    if not path.is_file():
+        draft = path.with_suffix(f".{os.getpid()}.tmp")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            pq.write_table(click_log(ROWS), draft, row_group_size=GROUP_ROWS, use_dictionary=False)
+            draft.replace(path)
+        except OSError as error:
+            raise BadInput(f"cannot write {path}: {error}; set OPBENCH_CACHE_DIR to a folder that can be") from None
+    return path
+
+
+def click_log(rows: int) -> pa.Table:
+    generator = np.random.default_rng(0)
+    ends = np.cumsum([0, *generator.integers(0, _LONGEST_HISTORY, rows)], dtype=np.int32)
+    features = generator.standard_normal(rows * _FEATURES, dtype=np.float32)
+    columns = {
+        "user_id": generator.integers(0, 10**6, rows),
+        "label": generator.random(rows) < 0.1,
+        "features": pa.FixedSizeListArray.from_arrays(features, _FEATURES),
+        "history": pa.ListArray.from_arrays(ends, generator.integers(0, 10**5, ends[-1])),
+    }
+    return pa.table(columns)

@@ -1,0 +1,142 @@
+"""`opbench pipeline cache` and `opbench pipeline diagnostics`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+import opbench
+from opbench import BadInput, hookimpl, json_option, run_options
+
+_PATH = click.Path(path_type=Path)
+_LISTED = ("op", "case", "mode", "backend")
+
+
+@click.group()
+def pipeline() -> None:
+    """Measure a data loader's cache, and diagnose finished model runs."""
+
+
+@pipeline.command()
+@click.argument("file", required=False, type=_PATH)
+@click.option(
+    "--backend",
+    "--policy",
+    "--cache-mode",
+    "backend",
+    multiple=True,
+    metavar="A,B",
+    help="Of none, lru, fifo, lfu, rr and opt; all by default.",
+)
+@click.option(
+    "--capacity", "--cache-batches", "capacity", metavar="N,...", help="In batches; a quarter of the file by default."
+)
+@click.option("--batch-size", metavar="N,...", help="In rows; 256 by default.")
+@click.option("--workers", "--num-workers", "workers", metavar="N,...", help="Reading threads; 0 by default.")
+@click.option(
+    "--pattern", "--sampling-strategy", "pattern", metavar="A,B", help="Of uniform, zipf and sweep; all by default."
+)
+@click.option(
+    "--steps", "--max-batches", "steps", metavar="N,...", help="Batches a pass; as many as the file has by default."
+)
+@click.option("--warmup-batches", metavar="N,...", help="Batches before the pass, not counted; likewise by default.")
+@click.option("--seed", metavar="N,...", help="Of the order of batches.")
+@click.option("--dataset-path", type=_PATH, hidden=True)
+@click.option("--schema-path", hidden=True)
+@run_options
+@click.option("--dry-run", is_flag=True, help="List the jobs and run nothing.")
+@json_option
+def cache(
+    file: Path | None,
+    dataset_path: Path | None,
+    schema_path: str | None,
+    backend: tuple[str, ...],
+    device: tuple[str, ...],
+    plugin: tuple[Path, ...],
+    keys: dict[str, list[Any]],
+    out: Path | None,
+    dry_run: bool,
+    as_json: bool,
+    **axes: str | None,
+) -> int:
+    """Time a Parquet loader under each cache policy.
+
+    With no FILE, a generated one is read. A list of values sweeps.
+    """
+    from opbench_pipeline.cache.planning import plan_cache
+
+    if file and dataset_path:
+        raise BadInput("give the file once: as FILE, or with --dataset-path")
+    if schema_path:
+        opbench.log.info("--schema-path has no effect: every column is read, by its Parquet type")
+    if out and not dry_run:
+        opbench.refuse_used(out)
+    flagged = {name: [each.strip() for each in text.split(",")] for name, text in axes.items() if text is not None}
+    jobs = plan_cache(file or dataset_path, flagged | keys, backend=backend, device=device, plugin=plugin)
+    if dry_run:
+        listed = opbench.to_json([{name: getattr(job, name) for name in _LISTED} for job in jobs])
+        click.echo(listed if as_json else "\n".join(f"{job.backend}  {opbench.format_case(job.case)}" for job in jobs))
+        return 0
+    results, folder = opbench.execute_with_progress(jobs, out)
+    if as_json:
+        click.echo(opbench.to_json([opbench.flat_row(row) for row in results], indent=1))
+    else:
+        opbench.print_table(results)
+    opbench.log.info(f"results are in {folder}")
+    return opbench.exit_code(results)
+
+
+@pipeline.command()
+@click.option("--run", "given", multiple=True, required=True, metavar="[LABEL=]DIR", help="A finished run; repeatable.")
+@click.option(
+    "--out",
+    "--output-dir",
+    "out",
+    type=_PATH,
+    default="opbench-diagnostics",
+    metavar="DIR",
+    show_default=True,
+    help="Where the figures go.",
+)
+@click.option(
+    "--group-by",
+    type=click.Choice(["experiment", "label", "label-prefix"]),
+    default="experiment",
+    show_default=True,
+    help="Which runs are repeats of each other.",
+)
+@click.option("--bins", type=click.IntRange(1, 1000), default=24, show_default=True, help="Of each histogram.")
+@click.option(
+    "--top-disagreement",
+    "top",
+    type=click.IntRange(1, 1000),
+    default=20,
+    show_default=True,
+    help="How many samples to name.",
+)
+@click.option("--allow-partial", is_flag=True, help="Go on where a run lacks a required file.")
+@json_option
+def diagnostics(
+    given: tuple[str, ...], out: Path, group_by: str, bins: int, top: int, allow_partial: bool, as_json: bool
+) -> None:
+    """Draw five figures from finished model runs.
+
+    They show cost, score distribution, correlation, disagreement and stability.
+    """
+    from opbench_pipeline.diagnostics.runs import read_runs
+
+    runs = read_runs(given, group_by=group_by, allow_partial=allow_partial)
+    from opbench_pipeline.diagnostics.summary import write_diagnostics
+
+    summary = write_diagnostics(runs, out, bins=bins, top=top)
+    for run in runs:
+        if remarks := [*(f"{path.name} is missing" for path in run.missing), *run.warnings]:
+            opbench.log.warning(opbench.printable(f"{run.label}: {'; '.join(remarks)}"))
+    paths = [*summary["figures"].values(), summary["summary_path"]]
+    click.echo(opbench.to_json(summary, indent=2) if as_json else "\n".join(paths))
+
+
+@hookimpl
+def opbench_commands() -> Iterator[click.Command]:
+    yield pipeline
