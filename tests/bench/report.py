@@ -1,6 +1,6 @@
 """Time and memory of `opbench report` in all four formats, and how quickly its page answers.
 
-python tests/bench/report.py [ROWS...]
+PYTHONPATH=tests python -m bench.report [ROWS...]
 """
 
 import os
@@ -15,7 +15,6 @@ from pathlib import Path
 from attrs import evolve
 from playwright.sync_api import sync_playwright
 
-sys.path[0] = str(Path(__file__).parents[1])
 from support.results import row, write_run
 
 SAMPLES = 60

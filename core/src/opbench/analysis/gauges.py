@@ -7,7 +7,6 @@ from attrs import evolve, frozen
 
 from opbench import plugins
 from opbench.analysis.derive import metric_value
-from opbench.analysis.provenance import is_imported
 from opbench.analysis.uncertainty import Doubt, doubts
 from opbench.errors import BadInput
 from opbench.model.extensions import Metric, MetricContext
@@ -86,7 +85,7 @@ def _raised(row: Result, power: float) -> list[Doubt] | None:
 def _time_doubts(row: Result) -> list[Doubt] | None:
     if row.timing is None or not row.time_us or row.time_us < 0:
         return []
-    return doubts(row.timing, row.time_us, foreign=is_imported(row))
+    return doubts(row.timing, row.time_us)
 
 
 def _slowed(row: Result) -> Result:

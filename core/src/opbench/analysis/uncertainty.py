@@ -28,8 +28,8 @@ class Doubt(NamedTuple):
         return Doubt(abs(power) * down, abs(power) * up, self.freedom)
 
 
-def doubts(timing: Timing, time_us: float, *, foreign: bool = False) -> list[Doubt] | None:
-    """The errors of a row's time, or `None` where nothing bounds them. `foreign` rows rest on the allowance."""
+def doubts(timing: Timing, time_us: float) -> list[Doubt] | None:
+    """The errors of a row's time, or `None` where nothing bounds them. Imported rows rest on the allowance."""
     rounds = [each for each in timing.round_medians_us if each > 0]
     samples = [each for each in timing.samples_us if each > 0]
     freedom = len(rounds) - 1 if len(rounds) > 1 else _MANY
@@ -38,7 +38,7 @@ def doubts(timing: Timing, time_us: float, *, foreign: bool = False) -> list[Dou
         low, high = timing.ci_low_us, timing.ci_high_us
     elif len(values := rounds if len(rounds) > 1 else samples) > 1:
         (low, high), freedom = stats.rounds_interval(values), len(values) - 1
-    elif foreign:
+    elif not samples:
         low = high = time_us
     else:
         return None
@@ -52,6 +52,15 @@ def ratio_interval(ratio: float, above: Sequence[Doubt], below: Sequence[Doubt])
     down = _margin([(each.down, each.freedom) for each in parts])
     up = _margin([(each.up, each.freedom) for each in parts])
     return ratio * math.exp(-down), ratio * math.exp(min(up, 700))
+
+
+def time_ratio_interval(above: Timing, below: Timing) -> tuple[float, float] | None:
+    """The 95% interval that `compare` gives one time over another, or `None` where nothing bounds it."""
+    top, bottom = (each.median_us or each.mean_us for each in (above, below))
+    if not top or not bottom:
+        return None
+    over, under = doubts(above, top), doubts(below, bottom)
+    return None if over is None or under is None else ratio_interval(top / bottom, over, under)
 
 
 def _margin(errors: Sequence[tuple[float, int]]) -> float:

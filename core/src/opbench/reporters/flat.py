@@ -1,5 +1,6 @@
 """Rows without nesting, for scripts and spreadsheets."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from opbench.model.result import Check, Result, Timing, Work
 from opbench.store.files import write_text
 
 _NO_TIMING = Timing(scope=None, timer=None, cache=None)
+_STRICT = json.JSONEncoder(allow_nan=False)
 
 
 def flat_row(result: Result) -> dict[str, Any]:
@@ -36,8 +38,16 @@ def flat_row(result: Result) -> dict[str, Any]:
 
 def flat_json(results: Sequence[Result]) -> str:
     """A JSON list with a row on each line."""
-    return "[\n" + ",\n".join(to_json(flat_row(result)) for result in results) + "\n]"
+    return "[\n" + ",\n".join(_line(flat_row(result)) for result in results) + "\n]"
 
 
 def write_json(results: Sequence[Result], out: Path) -> None:
     write_text(out / "results.json", flat_json(results) + "\n")
+
+
+def _line(row: dict[str, Any]) -> str:
+    """A flat row is nearly always plain data, which needs none of the codec's slow search for records."""
+    try:
+        return _STRICT.encode(row)
+    except (ValueError, TypeError):
+        return to_json(row)

@@ -1,5 +1,6 @@
 """Markdown in which names and messages stay text."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -10,6 +11,7 @@ _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@\u2060", "://": ":\u
 _SPECIAL = re.compile(r"[\\`*\[\]|~$#!{}&<>@]|://|www\.|(?<![^\W_])_|_(?![^\W_])")
 
 
+@functools.lru_cache(maxsize=4096)
 def escape(text: str) -> str:
     """One line of text with no markup, mention or link in it."""
     line = text if text.isprintable() else " ".join(printable(text).split())

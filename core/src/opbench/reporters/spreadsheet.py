@@ -1,5 +1,6 @@
 """A CSV file for each op, and the peaks that a user has edited in it."""
 
+import functools
 import hashlib
 import json
 import re
@@ -27,6 +28,7 @@ _RECORD = "peak_record"
 _EDITED = "edited in "
 _LONGEST_STEM = 120
 _LONGEST_CELL = 32_000
+_UNQUOTED = (int, float, type(None))
 _FIRST = ("backend", "mode", "status", "median_us", "ci_low_us", "ci_high_us", "speedup", "mfu", "mbu", *_PEAKS)
 
 
@@ -56,7 +58,7 @@ def write_csv(results: Sequence[Result], out: Path) -> None:
             *(rest := [*_FIRST, *(name for name in own if name not in ("op", _RECORD, *_FIRST)), _RECORD]),
         ]
         table = (
-            [op, *(_cell(row.case.get(name)) for name in case), *(_cell(record.get(name)) for name in rest)]
+            _cells([op, *map(row.case.get, case), *map(record.get, rest)])
             for row, record in zip(rows, records, strict=True)
         )
         write_text(out / csv_name(op), table_text(header, table))
@@ -104,8 +106,8 @@ def _record(row: Result, report: Report) -> dict[str, Any]:
     }
 
 
-def _cell(value: Any) -> Any:
-    return value if value is None or type(value) in (int, float) else format_value(value)[:_LONGEST_CELL]
+def _cells(values: Iterable[Any]) -> list[Any]:
+    return [each if type(each) in _UNQUOTED else format_value(each)[:_LONGEST_CELL] for each in values]
 
 
 def _figures(row: Result, peaks: Peaks) -> list[float | None]:
@@ -118,6 +120,7 @@ def _targets(row: Result) -> tuple[_Target, _Target]:
     return _Target("peak_flops", device, str(peak_dtype(row) or "")), _Target("peak_bw", device, "")
 
 
+@functools.cache
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
@@ -154,7 +157,7 @@ def _peak_cells(path: Path) -> list[tuple[int, dict[str, str]]]:
     wanted = (*_PEAKS, _RECORD, "median_us")
     rows = [
         (line, {folded: cell for name, cell in cells.items() if (folded := name.lower()) in wanted})
-        for line, cells in read_table(path, _RECORD)
+        for line, cells in read_table(path, _RECORD, "a report would replace it, so delete it or choose another --out")
     ]
     return [(line, cells) for line, cells in rows if cells.get(_RECORD, _RECORD).lower() not in ("", _RECORD)]
 

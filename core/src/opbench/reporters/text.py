@@ -4,6 +4,8 @@ import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+_COMPACT = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False)
+
 
 def format_time(microseconds: float | None) -> str:
     if microseconds is None:
@@ -19,7 +21,7 @@ def format_case(case: Mapping[str, Any]) -> str:
 
 
 def format_value(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    return value if isinstance(value, str) else repr(value) if type(value) is int else _COMPACT.encode(value)
 
 
 def printable(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import functools
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +21,7 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*((?!\1)[.,]\d*)?", re.ASCII)
 
 
+@functools.lru_cache(maxsize=4096)
 def as_text(cell: str) -> str:
     """A cell that no spreadsheet takes for a formula."""
     return f"'{cell}" if _FORMULA.match(cell) else cell
@@ -33,7 +35,7 @@ def table_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return buffer.getvalue()
 
 
-def read_table(path: Path, column: str) -> Iterator[tuple[int, dict[str, str]]]:
+def read_table(path: Path, column: str, hint: str = "") -> Iterator[tuple[int, dict[str, str]]]:
     """The line number and the cells of each row under the header, which is the first line that has `column`."""
     lines = io.StringIO(_decoded(path), newline="")
     for skipped in range(_HEADER_WITHIN_LINES):
@@ -43,7 +45,7 @@ def read_table(path: Path, column: str) -> Iterator[tuple[int, dict[str, str]]]:
         if fitting:
             yield from _rows(path, lines, fitting[0], headers[fitting[0]], skipped + 1)
             return
-    raise BadInput(f"{path} has no column {column}")
+    raise BadInput(f"{path} has no column {column}{hint and f'; {hint}'}")
 
 
 def read_number(cell: str, decimal_mark: str | None = None) -> float:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from opbench import Reporter, Result, hookimpl, write_text
+from opbench import Report, Reporter, Result, hookimpl, write_text
 
 
 def write_html(results: Sequence[Result], out: Path) -> None:
@@ -12,7 +12,7 @@ def write_html(results: Sequence[Result], out: Path) -> None:
     import jinja2
     from plotly.offline import get_plotlyjs
 
-    from opbench_report_html.content import Report, content
+    from opbench_report_html.content import content
 
     data = json.dumps(content(Report.of(results)), separators=(",", ":"), allow_nan=False)
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "page"), autoescape=True)

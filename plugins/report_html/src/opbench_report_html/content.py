@@ -5,11 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from opbench import FLAGS, Result, format_value
-from opbench.analysis.report import Report as Report
-from opbench.analysis.tiers import tier_error
-from opbench.reporters.naming import backend_name, case_keys
-from opbench.reporters.overview import overviews
+from opbench import FLAGS, Report, Result, backend_name, case_keys, format_value, overviews, tier_error
 
 _USUAL_METRICS = ("tflops", "gbps", "mfu", "mbu", "speedup", "dense_speedup")
 _NAMES = ("keys", "backend", "status", "correct", "isBaseline", "timer", "flags")

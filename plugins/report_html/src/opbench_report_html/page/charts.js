@@ -1,6 +1,6 @@
 // Charts, drawn by Plotly.
 
-const MOST_POINTS = 2500;
+const MOST_POINTS = 1500;
 const DASHES = ["solid", "dash", "dot", "dashdot", "longdash", "longdashdot"];
 const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "x"];
 const GRID = "#edf0f4";
