@@ -17,7 +17,7 @@ from opbench.model.job import Job
 from opbench.model.keys import identity, job_key
 from opbench.model.result import Result
 from opbench.store.baselines import load_baseline
-from opbench.sweep.devices import choose_devices
+from opbench.sweep.devices import choose_devices, device_names
 from opbench.sweep.expansion import expand
 from opbench.sweep.grid import Grid, Key
 from opbench.sweep.request import names
@@ -34,7 +34,7 @@ def plan_like(
     keys: Mapping[str, Any] | None = None,
     backend: Names = None,
     mode: Names = None,
-    device: Names = None,
+    device: Names | Sequence[Device] = None,
     preset: Names = None,
     dataset: Names = None,
     suite: Paths = None,
@@ -55,7 +55,7 @@ def plan_like(
         rows = _narrowed(rows, field, wanted)
     recorded = {row.device for row in rows}
     same_model = [each.id for each in found.devices if each.name in recorded]
-    models = choose_devices(found, names(device) or _one_of_each_model(found, same_model))
+    models = choose_devices(found, device_names(device) or _one_of_each_model(found, same_model))
     if absent := sorted(map(str, recorded - {devices[0].name for devices in models})):
         log.warning(f"{like} was measured on {', '.join(absent)}, so those rows will not be comparable with this run")
     jobs = (job for row in rows for job in _jobs(row, found, models, overrides))

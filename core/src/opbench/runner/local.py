@@ -12,6 +12,7 @@ from opbench.model.result import Result
 from opbench.runner.lane import Lane
 from opbench.runner.peaks import environment_with_peaks
 from opbench.runner.rounds import run_rounds
+from opbench.store.locks import Abandoned, device_lock, is_locked
 
 _GROUPS_A_BATCH = 32
 """Groups that share the fresh worker of each round. More would hold finished work back for longer."""
@@ -30,11 +31,12 @@ def run_locally(groups: Sequence[Sequence[Job]], folder: Path | None = None) -> 
             _enqueue(waiting[group[0].device_ids], group)
     events: queue.SimpleQueue[Event | BaseException | None] = queue.SimpleQueue()
     lanes = []
+    ended = threading.Event()
     for device_id in dict.fromkeys(device_id for device_ids in waiting for device_id in device_ids):
         queues = [batches for device_ids, batches in waiting.items() if device_id in device_ids]
         jobs = [job for batches in queues for batch in batches for group in batch for job in group]
         lane = Lane(jobs[0].platform, device_id, folder, spawn=jobs[0].spawn)
-        lanes.append((lane, threading.Thread(target=_drive, args=(lane, jobs, queues, events), daemon=True)))
+        lanes.append((lane, threading.Thread(target=_drive, args=(lane, jobs, queues, events, ended), daemon=True)))
     try:
         for _, thread in lanes:
             thread.start()
@@ -44,6 +46,7 @@ def run_locally(groups: Sequence[Sequence[Job]], folder: Path | None = None) -> 
                     raise event
                 yield event
     finally:
+        ended.set()
         for lane, _ in lanes:
             lane.stop()
 
@@ -57,14 +60,25 @@ def _enqueue(batches: deque[Batch], group: Sequence[Job]) -> None:
 
 
 def _drive(
-    lane: Lane, jobs: list[Job], queues: list[deque[Batch]], events: queue.SimpleQueue[Event | BaseException | None]
+    lane: Lane,
+    jobs: list[Job],
+    queues: list[deque[Batch]],
+    events: queue.SimpleQueue[Event | BaseException | None],
+    ended: threading.Event,
 ) -> None:
     try:
-        events.put(environment_with_peaks(lane, jobs))
-        for batches in queues:
-            while batch := _take(batches):
-                for rows in run_rounds(lane, batch):
-                    events.put(rows)
+        device = lane.environment().device
+        if is_locked(device):
+            lane.retire()  # A waiting worker would hold memory that the device's user may need.
+        with device_lock(device, wanted=lambda: any(queues) and not ended.is_set()):
+            events.put(environment_with_peaks(lane, jobs))
+            for batches in queues:
+                while batch := _take(batches):
+                    for rows in run_rounds(lane, batch):
+                        events.put(rows)
+            lane.retire()
+    except Abandoned:
+        pass  # The other devices have done the work.
     except BaseException as error:
         events.put(error)
     finally:

@@ -17,9 +17,24 @@ LOCKS_VARIABLE = "OPBENCH_LOCKS"
 _SHARED_FOLDER = "/tmp/opbench-locks"  # Not TMPDIR, which differs between the users of one device.
 _POLL_SECONDS = 0.1
 
+_reserved: dict[str, contextlib.ExitStack] = {}
+
 
 class Abandoned(Exception):
     """The device was no longer wanted before it became free."""
+
+
+def reserve(device: Device) -> bool:
+    """Tells other processes that this one means to use the device, for as long as it lives. False if another does.
+
+    It binds nobody: it only keeps processes that start together from all choosing the same idle device.
+    """
+    if device.id not in _reserved:
+        with contextlib.ExitStack() as stack:
+            if not _take(stack.enter_context(_opened(device, ".reserved"))):
+                return False
+            _reserved[device.id] = stack.pop_all()
+    return True
 
 
 def is_locked(device: Device) -> bool:
@@ -41,13 +56,13 @@ def device_lock(device: Device, wanted: Callable[[], bool] = lambda: True) -> It
 
 
 @contextlib.contextmanager
-def _opened(device: Device) -> Iterator[int | None]:
+def _opened(device: Device, suffix: str = ".lock") -> Iterator[int | None]:
     folder = os.environ.get(LOCKS_VARIABLE) or _SHARED_FOLDER
     # An index means another card to a process with other visible devices; a UUID does not.
     name = re.sub(r"\W", "-", str(device.details.get("uuid") or device.id))
     descriptor = None
     try:
-        descriptor = None if folder.lower() == "off" else _open(Path(folder) / f"{name}.lock")
+        descriptor = None if folder.lower() == "off" else _open(Path(folder) / f"{name}{suffix}")
     except OSError as error:
         log.warning(f"{device.id} is used without its lock; set {LOCKS_VARIABLE} to a writable folder ({error})")
     try:
