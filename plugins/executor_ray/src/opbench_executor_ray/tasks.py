@@ -1,0 +1,63 @@
+"""What runs on the cluster's nodes. Kernels run in opbench's own workers there, never in Ray's."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import ray
+from attrs import evolve
+
+import opbench
+from opbench import Device, Environment, Job, Result, job_key
+from opbench_executor_ray import shipping
+
+
+class Outcome(NamedTuple):
+    environments: list[Environment]
+    groups: list[list[Result]]
+    saved: dict[str, bytes]
+    """What the jobs wrote into their run folder."""
+
+
+def survey() -> list[Device]:
+    """The node's devices. Some versions of Ray hide them all from a task that asked for none."""
+    hidden = [name for name, value in os.environ.items() if name.endswith("VISIBLE_DEVICES") and not value]
+    try:
+        for name in hidden:
+            del os.environ[name]
+        return list(opbench.catalogue().devices)
+    finally:
+        os.environ.update(dict.fromkeys(hidden, ""))
+
+
+def run_groups(groups: Sequence[Sequence[Job]], files: Mapping[str, bytes]) -> Outcome:
+    with tempfile.TemporaryDirectory(prefix="opbench-") as scratch:
+        root, folder = Path(scratch) / "files", Path(scratch) / "run"
+        folder.mkdir()
+        shipping.unpack(files, root)
+        here = [[_on_own_device(shipping.moved(job, root)) for job in group] for group in groups]
+        events = list(opbench.run_locally(here, folder))
+        saved = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    environments = [event for event in events if isinstance(event, Environment)]
+    if other := next((each.device.name for each in environments if each.device.name != groups[0][0].device), None):
+        raise opbench.Unsupported(f"Ray gave {other} to jobs that were planned for {groups[0][0].device}")
+    rows = {job_key(row): row for event in events if not isinstance(event, Environment) for row in event}
+    ended = [
+        [_as_asked(rows[job_key(copy)], job, root) for job, copy in zip(group, copies, strict=True)]
+        for group, copies in zip(groups, here, strict=True)
+    ]
+    return Outcome(environments, ended, saved)
+
+
+def _on_own_device(job: Job) -> Job:
+    """Ray shows a task only the device that it was given, as the first."""
+    kind, indexed, _ = job.device_ids[0].partition(":")
+    return evolve(job, device_ids=(f"{kind}:0" if indexed else kind,))
+
+
+def _as_asked(row: Result, job: Job, root: Path) -> Result:
+    """With the paths that the user knows, and the node that it ran on."""
+    extra = {**row.extra, "node": f"{ray.util.get_node_ip_address()} {ray.get_runtime_context().get_node_id()[:8]}"}
+    return evolve(row, settings=job.settings, reason=row.reason and row.reason.replace(str(root), ""), extra=extra)

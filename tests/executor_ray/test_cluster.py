@@ -1,0 +1,90 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+import opbench
+from support.evaluation import OPS, QUICK, SQUARE, WRONG_SQUARE
+
+PLUGIN = """
+    import os, pathlib, time
+    import beside
+    from opbench import Implementation, Op, hookimpl
+
+    def build(case):
+        case.record("files", [__file__, beside.__file__])
+        if folder := os.environ.get("VICTIM"):
+            pathlib.Path(folder, "the victim has a job").touch()
+            time.sleep(600)
+        return beside.twice
+
+    @hookimpl
+    def opbench_ops():
+        yield Op(name="twice", params={"n": 1}, inputs=lambda case: {"x": case.randn(4)}, reference=lambda x: 2 * x)
+
+    @hookimpl
+    def opbench_implementations():
+        yield Implementation(op="twice", backend="mine", build=build)
+"""
+AS_ROOT = [] if os.geteuid() == 0 else ["--map-root-user"]
+CUT_OFF = ["unshare", *AS_ROOT, "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+CUT_OFF += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+def run_cut_off(folder, *command):
+    """In a network namespace that has only loopback, and a process namespace that takes the cluster with it."""
+    if not find_spec("ray") or not shutil.which("unshare") or subprocess.run([*CUT_OFF, "true"]).returncode:
+        pytest.skip("needs Ray, iproute2 and leave to make namespaces")
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:  # The paths of Ray's sockets must be short.
+        own = {"RAY_TMPDIR": short, "HOME": short, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": ""}
+        return subprocess.run(
+            [*CUT_OFF, *map(str, command)],
+            cwd=folder,
+            env=os.environ | own,
+            capture_output=True,
+            text=True,
+            timeout=400,
+        )
+
+
+def test_a_sweep_outlives_a_node_and_an_evaluation_follows_on_the_other(write, tmp_path):
+    write("own/beside.py", "def twice(x):\n    return x + x\n")
+    write("kernels/toy__square.py", SQUARE)
+    write("kernels/toy__halve.py", WRONG_SQUARE.replace("square", "halve"))
+    torch.save({"x": torch.arange(4.0)}, tmp_path / "x.pt")
+    sweep = [
+        "run",
+        "--plugin",
+        str(write("own/plugin.py", PLUGIN)),
+        "--n=1,2,3,4",
+        "--inputs=x.pt",
+        "--save",
+        "--out=run",
+    ]
+    evaluation = ["eval", "kernels", "--plugin", str(write("ops.py", OPS)), "--dataset=toy", "--out=graded"]
+    commands = [json.dumps([*each, *QUICK, "--executor=ray"]) for each in (sweep, evaluation)]
+    done = run_cut_off(tmp_path, sys.executable, Path(__file__).with_name("two_nodes.py"), *commands)
+    assert done.returncode == 0, done.stderr
+    assert json.loads((tmp_path / "codes.json").read_text()) == [0, 0], done.stderr
+    assert "a Ray task was lost" in done.stderr
+
+    lines = [json.loads(line) for line in (tmp_path / "run/results.jsonl").read_text().splitlines()]
+    expected = [(n, backend, "ok") for n in (1, 2, 3, 4) for backend in ("mine", "torch")]
+    assert sorted((line["case"]["n"], line["backend"], line["status"]) for line in lines) == expected
+    (run,) = opbench.load_runs(tmp_path / "run")
+    mine = [row for row in run.results if row.backend == "mine"]
+    assert len(run.info.environments) == 1
+    assert all("speedup" in row.metrics and row.settings.inputs == str(tmp_path / "x.pt") for row in mine)
+    assert not any(name.startswith(str(tmp_path)) for row in mine for name in row.extra["files"])
+    assert torch.load(tmp_path / "run" / mine[0].extra["saved"]["outputs"]["path"])["output"].tolist() == [0, 2, 4, 6]
+
+    candidates = [row for row in opbench.load(tmp_path / "graded") if row.candidate]
+    assert {(row.op, row.correct) for row in candidates} == {("toy::square", True), ("toy::halve", False)}
+    assert all("node" in row.extra for row in candidates)
