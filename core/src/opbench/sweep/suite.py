@@ -1,8 +1,11 @@
 """Suite files: a sweep written down in TOML, YAML or JSON, or a workload of xpu-perf."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from attrs import evolve
 
 from opbench.errors import BadInput
 from opbench.store.documents import read_document
@@ -45,4 +48,16 @@ def _request(document: Any, path: Path) -> Request:
         if not isinstance(keys := sections.get(section) or {}, Mapping):
             raise BadInput(f"`{section}` must map keys to values")
         shared |= keys
-    return Request(entries=entries_of(translated(ops, path)), keys=shared, **choices)
+    entries = tuple(evolve(each, keys=_anchored(each.keys, path.parent)) for each in entries_of(translated(ops, path)))
+    return Request(entries=entries, keys=_anchored(shared, path.parent), **choices)
+
+
+def _anchored(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Files of inputs are looked for beside the suite first, so that the two can move together."""
+
+    def beside(value: Any) -> Any:
+        if isinstance(value, list):
+            return [beside(each) for each in value]
+        return str(folder / value) if isinstance(value, str) and os.path.isfile(folder / value) else value
+
+    return {key: beside(value) if key in ("inputs", "bench.inputs") else value for key, value in keys.items()}

@@ -1,0 +1,65 @@
+"""`opbench capture`."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import click
+
+from opbench.cli.options import plugin_option
+from opbench.errors import BadInput, OpbenchError, Unsupported
+
+
+@click.command("capture")
+@click.argument("script", type=click.Path(path_type=Path))
+@click.argument("arguments", nargs=-1, metavar="[-- ARGUMENT...]")
+@click.option("--out", required=True, type=click.Path(path_type=Path), metavar="FILE", help="The suite to write.")
+@click.option("--tensors", is_flag=True, help="Also save each case's real inputs, for the suite to replay.")
+@click.option("--steps", default=1, metavar="N", help="How many steps the script runs; counts are for one.")
+@plugin_option
+def command(
+    script: Path, arguments: tuple[str, ...], out: Path, tensors: bool, steps: int, plugin: tuple[Path, ...]
+) -> int:
+    """Run a model's script, and write its operator calls as a suite."""
+    from opbench.api.capturing import capture, unmatched_table
+    from opbench.reporters.text import format_case, plain_table
+
+    if not script.is_file():
+        raise BadInput(f"there is no script {script}")
+    with capture(out, tensors=tensors, steps=steps, plugin=plugin) as captured:
+        _run(script, arguments)
+    lines = [
+        [f"{count:,}", each.op, mode, format_case(each.case)]
+        for each in captured.cases
+        for mode, count in each.calls.items()
+    ]
+    if lines:
+        click.echo(plain_table(("calls", "op", "mode", "case"), lines, figures=("calls",)) + "\n")
+    if captured.unmatched:
+        click.echo(unmatched_table(captured) + "\n")
+    if not lines:
+        raise Unsupported(f"no call of {script} matches an installed op, so {out} is not written")
+    click.echo(f"wrote {out}; to measure it: opbench run --suite {shlex.quote(str(out))}")
+    return 0
+
+
+def _run(script: Path, arguments: tuple[str, ...]) -> None:
+    """As `python SCRIPT ARGUMENT...` would."""
+    import runpy
+    import traceback
+
+    before = sys.argv, list(sys.path), os.getcwd()
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, str(script.resolve().parent))
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as ended:
+        if ended.code:
+            raise OpbenchError(f"{script} exited with {ended.code!r}, so nothing is written") from None
+    except Exception:
+        traceback.print_exc()
+        raise OpbenchError(f"{script} failed, so nothing is written") from None
+    finally:
+        sys.argv, sys.path[:], folder = before
+        os.chdir(folder)

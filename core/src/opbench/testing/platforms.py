@@ -1,0 +1,105 @@
+"""What every platform must get right. Each check takes the name of an installed platform, and uses its first device."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from opbench.errors import BadInput, Unsupported
+from opbench.model.codec import to_json
+from opbench.model.settings import SCOPES
+from opbench.store.locks import device_lock
+from opbench.testing.verdicts import require
+from opbench.worker import hardware
+from opbench.worker.platform import Platform
+from opbench.worker.timers import Action, Timer
+
+_SAMPLES = 15
+_SHORT_US, _LONG_US = 300, 3000
+_TOLERANCE = 0.25
+"""Wide, since this looks for wrong units and uncounted work. `opbench doctor` gives the timer's real error."""
+_LEAST_COLD_PENALTY = 1.1
+_HOST_BUFFER_BYTES = 2**18
+_TRIES = 3
+
+
+def check_devices(platform: str) -> None:
+    """It describes its devices in full, and torch computes on them."""
+    devices = _installed(platform).detect()
+    require(devices, f"{platform} found no device; `detect` should raise Unsupported to say why")
+    require(len({each.id for each in devices}) == len(devices), f"two devices of {platform} share an id")
+    for device in devices:
+        require(device.platform == platform, f"{device.id} calls its platform {device.platform}, not {platform}")
+        require(device.name, f"{device.id} has no name")
+        require(device.scopes and set(device.scopes) <= set(SCOPES), f"{device.id} has the scopes {device.scopes}")
+    with _active(platform) as active:
+        total = torch.ones(8, device=active.torch_device).sum()
+        active.synchronize()
+        require(total.item() == 8, f"eight ones add up to {total.item()} on {active.device.id}")
+        versions = active.versions()
+        require(all(isinstance(each, str) for each in versions.values()), f"versions must be text: {to_json(versions)}")
+
+
+def check_timers(platform: str) -> None:
+    """The timer of each scope reads calls of known length, in microseconds, and leaves out what prepares them."""
+    with _active(platform) as active:
+        try:
+            short, long = active.spin(_SHORT_US), active.spin(_LONG_US)
+        except Unsupported:
+            raise AssertionError(f"{platform} has no `spin`, so its timers cannot be checked") from None
+        for scope in active.device.scopes:
+            timer = active.timer(scope)
+            for prepare, call, length in (
+                (_nothing, short, _SHORT_US),
+                (_nothing, long, _LONG_US),
+                (long, short, _SHORT_US),
+            ):
+                read = _least_us(timer, prepare, call)
+                occasion = " after other work, which it must not count" * (prepare is long)
+                require(
+                    abs(read - length) <= _TOLERANCE * length,
+                    f"the {scope} timer reads {read:.1f} µs for a call of {length} µs{occasion}",
+                )
+
+
+def check_cache_clearing(platform: str) -> None:
+    """After `clear_cache`, reading a buffer that had been in the cache takes longer."""
+    with _active(platform) as active:
+        require(active.device.cache_bytes, f"{active.device.id} has no cache_bytes, so it can never run cold")
+        size = (active.device.cache_bytes or 0) // 4
+        # A CPU's last cache is shared, and is not much faster than memory; its inner ones show the difference.
+        size = size if active.asynchronous else min(size, _HOST_BUFFER_BYTES)
+        buffer = torch.ones(size // 4, device=active.torch_device)
+        timer = active.timer(next(scope for scope in SCOPES if scope in active.device.scopes))
+        for _ in range(_TRIES):
+            warm, cold = (_least_us(timer, prepare, buffer.sum) for prepare in (_nothing, active.clear_cache))
+            if cold >= _LEAST_COLD_PENALTY * warm:
+                return
+        require(False, f"a read of {size:,} bytes takes {warm:.1f} µs, and {cold:.1f} µs after `clear_cache`")
+
+
+PLATFORM_CHECKS = (check_devices, check_timers, check_cache_clearing)
+
+
+def _installed(name: str) -> Platform:
+    if name not in hardware.platforms():
+        raise BadInput.unknown("platform", name, hardware.platforms())
+    return hardware.platforms()[name]
+
+
+@contextlib.contextmanager
+def _active(name: str) -> Iterator[Platform]:
+    device = _installed(name).detect()[0]
+    with device_lock(device):
+        yield hardware.activate(name, device.id)
+
+
+def _least_us(timer: Timer, prepare: Action, call: Action) -> float:
+    """The least, since other work on the machine only ever adds."""
+    samples = timer.sample(prepare, call, _SAMPLES)
+    require(len(samples) == _SAMPLES, f"the timer {timer.name} gave {len(samples)} samples, not {_SAMPLES}")
+    return min(sample.microseconds for sample in samples)
+
+
+def _nothing() -> None:
+    pass

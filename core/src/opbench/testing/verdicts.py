@@ -1,0 +1,27 @@
+"""How the kit fails."""
+
+from collections.abc import Iterable
+
+from opbench.model.result import Result
+from opbench.reporters.naming import backend_name
+from opbench.reporters.text import format_case
+
+_MOST_LISTED = 10
+
+
+def require(condition: object, message: str) -> None:
+    """Unlike `assert`, it survives `python -O`."""
+    __tracebackhide__ = True
+    if not condition:
+        raise AssertionError(message)
+
+
+def describe_row(row: Result) -> str:
+    return f"{row.op} {backend_name(row)} {row.mode} {format_case(row.case)}"
+
+
+def require_no_failure(rows: Iterable[Result]) -> None:
+    __tracebackhide__ = True
+    lines = [f"{describe_row(row)}: {row.status}: {row.reason}" for row in rows if row.failed]
+    more = [f"and {len(lines) - _MOST_LISTED} more"] if len(lines) > _MOST_LISTED else []
+    require(not lines, "\n".join(lines[:_MOST_LISTED] + more))

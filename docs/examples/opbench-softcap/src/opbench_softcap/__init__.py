@@ -1,0 +1,1 @@
+"""Soft-capping for opbench. Only `op` imports torch, since reports must work without it."""
