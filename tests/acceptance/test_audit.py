@@ -117,3 +117,14 @@ def test_a_newer_format_is_refused_by_name(cli, risky):
     (risky / "acceptance.json").write_text('{"format": 2}')
     outcome = cli("accept", "--verify", risky)
     assert (outcome.code, "format 2" in outcome.stderr) == (2, True)
+
+
+def test_an_interrupted_run_can_be_resumed_and_judged(cli, stored, judge_again):
+    manifest = json.loads((stored.folder / "evidence.json").read_text())
+    manifest["files"] = {name: manifest["files"][name] for name in ("spec.json", "golden.py")}
+    (stored.folder / "evidence.json").write_text(json.dumps(manifest))
+    (stored.folder / "acceptance.json").unlink()
+    rows = (stored.folder / "results.jsonl").read_text().splitlines(keepends=True)
+    (stored.folder / "results.jsonl").write_text("".join(rows[:-1]))
+    assert cli("run", "--resume", "--out", stored.folder).code == 0
+    assert judge_again()["state"] == "BLOCKED_WAIT_GPU_BENCHMARK"

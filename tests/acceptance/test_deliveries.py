@@ -3,7 +3,8 @@
 import pytest
 
 import opbench
-from support.acceptance import EXAMPLES, GOLDEN, QUICK, attr, outcomes, spec, tensor, verdict_in
+from opbench_acceptance.worker.aclnn import arguments
+from support.acceptance import EXAMPLES, GOLDEN, QUICK, attr, outcomes, plan_of, spec, tensor, verdict_in
 
 OUT = tensor("out", "out", ["<from_input>"])
 ANY_RATIO = {"target_ratio": 1e-6, "case_selection": {"include_precision_tags": ["bndhi"]}}
@@ -130,3 +131,30 @@ def test_the_cpu_example(cli, tmp_path):
     verdict = verdict_in(tmp_path / "out")
     assert (verdict["gate"]["passed"], verdict["precision_verdict"]) == (True, "pass")
     assert all(outcomes(verdict, "performance", "ratio").values())
+
+
+def test_a_delivery_s_own_reference_does_not_displace_torch_s(accept, write):
+    delivery = write(
+        "both.py",
+        """
+        from opbench import Implementation, Op, hookimpl
+
+        @hookimpl
+        def opbench_ops():
+            yield Op(name="sinc", inputs=lambda case: {"x": case.randn(3)}, reference=lambda x: x.sin())
+
+        @hookimpl
+        def opbench_implementations():
+            yield Implementation(op="sinc", backend="mine", build=lambda case: lambda x: x.sin())
+        """,
+    )
+    verdict = accept(spec("Sinc"), None, "--plugin", delivery)
+    assert (verdict["state"], verdict["golden"]["origin"]) == ("FAILED_PRECISION", "torch.sinc")
+
+
+def test_aclnn_arguments_follow_the_spec(tmp_path):
+    params = [tensor("self"), attr("size", [2, 2]), attr("eps", 1, "float"), attr("dim", None), tensor("out", "out")]
+    variants = [{"when": {"attr": "dim", "is_null": True}, "active_attrs": ["size", "eps"]}]
+    read = plan_of(tmp_path, spec(params=params, call_variants=variants)).spec
+    assert [each["type"] for each in arguments(read, {"dim": 0})] == ["tensor", "int_array", "float", "int64", "out"]
+    assert [each["name"] for each in arguments(read, {"dim": None})] == ["self", "size", "eps", "out"]

@@ -6,8 +6,7 @@ from typing import Literal
 
 from attrs import evolve
 
-from opbench import BadInput, Unsupported, to_data, write_text
-from opbench.model.result import timestamp
+from opbench import BadInput, Unsupported, timestamp, to_data, write_text
 from opbench_acceptance import folder as files
 from opbench_acceptance.judging.gathering import gather
 from opbench_acceptance.judging.records import EXIT_CODES, INCOMPLETE, Gate, SignOff, Verdict

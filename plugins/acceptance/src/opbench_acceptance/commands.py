@@ -64,18 +64,19 @@ def accept(
 def _accept(spec: Path | None, results: Path | None, dry_run: bool, as_json: bool, **given: Any) -> int:
     if spec is None:
         raise BadInput("give a spec, or --verify DIR; `opbench new spec OP` writes a spec to start from")
-    from opbench_acceptance import auditing, running
+    from opbench_acceptance import auditing, reusing, running
     from opbench_acceptance.cases.plan import Plan
     from opbench_acceptance.folder import REPORT
+    from opbench_acceptance.request import Request
     from opbench_acceptance.writing import dry_run as listing
 
-    plan, request = Plan.read(spec), running.Request(spec=spec, **given)
+    plan, request = Plan.read(spec), Request(spec=spec, **given)
     if dry_run:
         for text in plan.notes:
             opbench.log.info(text)
         click.echo(listing.as_json(plan, request.backend) if as_json else listing.as_text(plan))
         return 0
-    folder = running.reuse(request, plan, results) if results else running.run(request, plan)
+    folder = reusing.reuse(request, plan, results) if results else running.run(request, plan)
     code = _show(auditing.conclude(folder), as_json)
     opbench.log.info(f"the report is {folder / REPORT}")
     return code

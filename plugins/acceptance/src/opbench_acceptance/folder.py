@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from opbench import BadInput, from_data, read_text, to_json, write_text
 from opbench_acceptance.judging.records import FORMAT
@@ -110,6 +110,12 @@ def read_record(folder: Path, name: str, kind: type[T]) -> T:
 
 def write_record(folder: Path, name: str, record: object) -> None:
     write_text(folder / name, to_json(record, indent=1) + "\n")
+
+
+def pin_run(folder: Path) -> None:
+    """Adds the run's own files to the manifest. What it pins already keeps its hash."""
+    manifest = read_record(folder, MANIFEST, Manifest)
+    write_record(folder, MANIFEST, evolve(manifest, files=pins(folder, RUN_FILES) | manifest.files))
 
 
 def refuse_newer(folder: Path) -> None:

@@ -18,6 +18,8 @@ ACLNN_BUILTIN = "aclnn-builtin"
 
 MARK = "acceptance"
 """The key in a row's `extra` under which the worker says what it ran."""
+CALLS = "calls"
+"""The key that names the function which a backend merely is, as a truth's origin would name it."""
 TRUTH_FAILED = "the truth cannot be computed"
 OWN_CHECK_FAILED = "opbench's own check fails: "
 

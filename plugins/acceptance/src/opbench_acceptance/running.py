@@ -1,24 +1,21 @@
-"""Runs a spec's cases into a folder of evidence, or readies a stored run to be judged again."""
+"""Runs a spec's cases into a folder of evidence."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from attrs import evolve, field, frozen
+from attrs import evolve
 
 import opbench
 from opbench import BadInput, Job, Source
 from opbench_acceptance import folder as files
 from opbench_acceptance.auditing import clear_verdict
 from opbench_acceptance.cases.plan import Plan
-from opbench_acceptance.judging.records import Verdict
 from opbench_acceptance.protocol import ACLNN, ACLNN_BUILTIN, CHAIN_BACKEND, GOLDEN_FILE, TORCH, TORCH_API, Submission
+from opbench_acceptance.request import Request, read_supplied, refuse_used
 from opbench_acceptance.spec.authority import SNAPSHOT_FILE
 from opbench_acceptance.spec.document import Spec
 from opbench_acceptance.spec.perf import CHAIN, GPU, OTHER_DTYPE
-from opbench_acceptance.times.gpu_file import read_gpu_file
-from opbench_acceptance.times.rows import read_rows
-from opbench_acceptance.times.supplied import Supplied
 from opbench_kernel_files.sources import kernel_source
 
 _SETTINGS = (
@@ -38,28 +35,13 @@ _SETTINGS = (
 _KERNEL_SUFFIXES = (".py", ".cu")
 
 
-@frozen(kw_only=True)
-class Request:
-    """The command line of one acceptance."""
-
-    spec: Path
-    backend: str | None
-    baseline: Path | None = None
-    timings: Path | None = None
-    out: Path | None = None
-    device: Sequence[str] = ()
-    plugin: Sequence[Path] = ()
-    bind: Sequence[str] = ()
-    keys: Mapping[str, Any] = field(factory=dict)
-
-
 def run(request: Request, plan: Plan) -> Path:
     if request.backend is None:
         raise BadInput("give the implementation with --backend NAME, --backend FILE or --backend aclnn")
-    supplied = _read_supplied(request, plan)
+    supplied = read_supplied(request, plan)
     if request.out:
-        _refuse_used(request.out)
-    backend, kernel = backend_of(request.backend)
+        refuse_used(request.out)
+    backend, kernel = _backend_of(request.backend)
     if request.bind and not kernel:
         raise BadInput("--bind is for the parameters of a kernel file")
     golden = _beside(request.spec, plan.spec, GOLDEN_FILE)
@@ -81,49 +63,19 @@ def run(request: Request, plan: Plan) -> Path:
     files.copy_in({name: path for name, path in inputs.items() if path}, folder)
     clear_verdict(folder)
     submitted = {each.name: files.sha256_of(each) for each in (*plugins, *([kernel] if kernel else []))}
-    opbench.execute_with_progress(jobs, folder)
-    pinned = files.pins(folder, files.RUN_FILES)
+    pinned = files.pins(folder, inputs)
     manifest = files.Manifest(
         op=plan.spec.op, backend=backend, baseline_backend=baseline, submitted=submitted, files=pinned
     )
-    for name, record in {files.MANIFEST: manifest, **supplied}.items():
-        files.write_record(folder, name, record)
-    return folder
-
-
-def reuse(request: Request, plan: Plan, results: Path) -> Path:
-    """Puts the spec and any supplied times beside a stored run, or beside a copy of it in `--out`."""
-    if not files.is_acceptance(results):
-        raise BadInput(f"{results} is not the folder of an acceptance; times from elsewhere go to --timings")
-    if request.keys:
-        raise BadInput("--set has no effect with --results, since nothing runs")
-    files.refuse_newer(results)
-    supplied = _read_supplied(request, plan)
-    _refuse_other_run(request, plan.spec, results)
-    folder = request.out or results
-    if folder.resolve() != results.resolve():
-        _refuse_used(folder)
-        tensors = [f"{files.TENSORS}/{each.name}" for each in (results / files.TENSORS).glob("*")]
-        kept = [
-            *files.RUN_FILES,
-            files.MANIFEST,
-            files.BASELINE_TIMES,
-            files.CANDIDATE_TIMES,
-            files.SIGN_OFFS,
-            *tensors,
-        ]
-        files.copy_in({name: path for name in kept if (path := files.plain_file(results, name))}, folder)
-    _drop_altered_times(results, folder)
-    spec = request.spec.read_bytes()
-    (folder / files.JUDGED_SPEC).unlink(missing_ok=True)
-    if spec != files.content(folder, files.SPEC):
-        (folder / files.JUDGED_SPEC).write_bytes(spec)
+    files.write_record(folder, files.MANIFEST, manifest)
+    opbench.execute_with_progress(jobs, folder)
+    files.pin_run(folder)
     for name, record in supplied.items():
         files.write_record(folder, name, record)
     return folder
 
 
-def backend_of(given: str) -> tuple[str, Path | None]:
+def _backend_of(given: str) -> tuple[str, Path | None]:
     """The backend's name in rows, and the kernel file if that is what was given."""
     if (path := Path(given).expanduser()).suffix.lower() not in _KERNEL_SUFFIXES and "/" not in given:
         if "," in given:
@@ -138,64 +90,13 @@ def _kernel_source(path: Path, spec: Spec, backend: str, op_source: Source, bind
     if odd := [each for each in bindings if "=" not in each]:
         raise BadInput(f"--bind takes PARAMETER=EXPRESSION, not {odd[0]!r}")
     bind = {name.strip(): value for name, _, value in (each.partition("=") for each in bindings)}
-    source = kernel_source(path, spec.name, backend=backend, bind=bind)
-    return evolve(source, args={**source.args, "op_sources": [opbench.to_data(op_source)]})
+    return kernel_source(path, spec.name, backend=backend, bind=bind, op_sources=[op_source])
 
 
 def _beside(spec_file: Path, spec: Spec, name: str) -> Path | None:
     """A folder named after the op comes first, so that several specs can share a folder."""
     places = (spec_file.parent / folder / name for folder in (spec.op, spec.name, ""))
     return next((path for path in places if path.is_file()), None)
-
-
-def _refuse_used(folder: Path) -> None:
-    try:
-        opbench.refuse_used(folder)
-    except BadInput:
-        raise BadInput(
-            f"{folder} already holds a run; choose another --out, or judge it again with --results"
-        ) from None
-    if stray := [name for name in files.JUDGED_FILES if (folder / name).exists()]:
-        raise BadInput(f"{folder / stray[0]} is not part of this acceptance; choose another --out")
-
-
-def _refuse_other_run(request: Request, spec: Spec, results: Path) -> None:
-    try:
-        manifest = files.read_record(results, files.MANIFEST, files.Manifest)
-    except BadInput:
-        return  # The verdict will say so.
-    if manifest.op != spec.op:
-        raise BadInput(f"{results} is a run of {manifest.op}, not of {spec.op}")
-    if request.backend and Path(request.backend).name.lower() != manifest.backend.lower():
-        raise BadInput(f"{results} is a run of {manifest.backend}, not of {request.backend}")
-
-
-def _drop_altered_times(results: Path, folder: Path) -> None:
-    """Times supplied earlier stay only if the earlier verdict vouches for them."""
-    try:
-        pinned = files.read_record(results, files.VERDICT, Verdict).files
-    except BadInput:
-        pinned = {}
-    for name, digest in files.pins(folder, [files.BASELINE_TIMES, files.CANDIDATE_TIMES]).items():
-        if pinned.get(name) != digest:
-            opbench.log.warning(f"{name} is not as it was supplied, and is dropped")
-            (folder / name).unlink()
-
-
-def _read_supplied(request: Request, plan: Plan) -> dict[str, Supplied]:
-    perf, supplied = plan.spec.perf, {}
-    if request.timings:
-        if perf is None:
-            raise BadInput("--timings has no effect, since the spec has no perf block")
-        supplied[files.CANDIDATE_TIMES] = read_rows(request.timings, plan.by_id)
-    if path := request.baseline:
-        if perf is None or perf.baseline in (None, OTHER_DTYPE):
-            raise BadInput("--baseline has no effect, since the spec's perf.baseline does not name one to supply")
-        is_gpu_file = path.suffix.lower() == ".json" and not files.names_a_run(path)
-        if is_gpu_file and perf.baseline != GPU:
-            raise BadInput(f"{path} is a GPU baseline, and the spec's perf.baseline is {perf.baseline}, not {GPU}")
-        supplied[files.BASELINE_TIMES] = read_gpu_file(path) if is_gpu_file else read_rows(path, plan.by_id)
-    return supplied
 
 
 def _baseline_backend(spec: Spec, backend: str) -> str | None:
@@ -226,8 +127,8 @@ def _jobs(request: Request, plan: Plan, sources: list[Source], backend: str, bas
     planned = opbench.plan(plan.spec.name, keys=keys, backend=backends, device=request.device, sources=sources)
     if len({job.device for job in planned}) > 1:
         raise BadInput("an acceptance runs on one model of device; choose it with --device")
-    if backend not in {job.backend for job in planned}:
-        raise BadInput.unknown("backend", backend, {job.backend for job in planned})
+    if backend not in (names := {job.backend for job in planned}):
+        raise BadInput.unknown("backend", backend, names)
     timed = {*plan.timed, *(twin.id for twin in plan.twins.values())}
     jobs = []
     for job in planned:

@@ -11,7 +11,7 @@ from opbench_acceptance.judging.precision import precision_row
 from opbench_acceptance.judging.records import Problem
 from opbench_acceptance.judging.remarks import some
 from opbench_acceptance.judging.verdict import Evidence
-from opbench_acceptance.protocol import MARK
+from opbench_acceptance.protocol import CALLS, MARK
 from opbench_acceptance.spec.authority import SNAPSHOT_FILE
 from opbench_acceptance.spec.document import read_spec
 from opbench_acceptance.spec.perf import GPU
@@ -44,11 +44,12 @@ def gather(folder: Path) -> Evidence:
     candidate = _candidate_times(folder, own)
     baseline, origin, problems = _baseline_times(folder, plan, manifest, rows, needed, candidate)
     first = next(iter(own.values()), None)
+    own_baseline = manifest.baseline_backend == origin == manifest.backend
+    delivered = any(mark.get("truth_delivered") for mark in marks.values())
     warnings = {
         f"the run was made with another spec ({files.SPEC}) than it is judged by ({files.JUDGED_SPEC})": rejudged,
-        f"{manifest.backend} is its own baseline, so every ratio is 1": manifest.baseline_backend
-        == origin
-        == manifest.backend,
+        f"{manifest.backend} is its own baseline, so every ratio is 1": own_baseline,
+        "the truth comes from the same file as the implementation; a golden.py would be independent": delivered,
     }
     return Evidence(
         plan=plan,
@@ -56,7 +57,7 @@ def gather(folder: Path) -> Evidence:
         device=first.device if first else None,
         platform=first.platform if first else None,
         truth=next((mark.get("truth") for mark in marks.values()), None),
-        own_truth=any(mark.get("own_truth") for mark in marks.values()),
+        own_truth=any(own[key].extra.get(CALLS, False) == mark.get("truth") for key, mark in marks.items()),
         snapshot=files.content(folder, SNAPSHOT_FILE),
         precision=precision,
         candidate=candidate,
@@ -121,14 +122,12 @@ def _baseline_times(
         return {}, None, []
     keys = {key: plan.twins[key].id if plan.twins else key for key in needed}
     found: Mapping[str, Reading]
-    if supplied := _supplied(folder, files.BASELINE_TIMES):
-        origin, found = supplied.origin, supplied.times()
-        problems = misfits(supplied, plan, list(keys.values()), gpu=perf.baseline == GPU)
-    elif plan.twins:
+    if plan.twins:
         origin, found = f"{manifest.backend} at {perf.baseline_dtype}", candidate
-    elif (
-        perf.baseline == GPU or (perf.baseline, perf.steps) != _baseline_as_run(folder) or not manifest.baseline_backend
-    ):
+    elif supplied := _supplied(folder, files.BASELINE_TIMES):
+        origin, found = supplied.origin, supplied.times()
+        problems = misfits(supplied, plan, set(needed), gpu=perf.baseline == GPU)
+    elif not manifest.baseline_backend or (perf.baseline, perf.steps) != _baseline_as_run(folder):
         return dict.fromkeys(needed, "none has been supplied"), None, []
     else:
         origin = manifest.baseline_backend

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 from attrs import evolve
 
-from opbench import SCOPES, Timing
-from opbench.analysis.uncertainty import doubts, ratio_interval
+from opbench import SCOPES, Timing, time_ratio_interval
 from opbench_acceptance.judging.records import PerfRow, Time
 from opbench_acceptance.spec.perf import CHAIN, GPU, Perf
 
@@ -76,21 +75,21 @@ def _why_incomparable(perf: Perf, candidate: Time, baseline: Time) -> str | None
 
 def _with_ratio(row: PerfRow, candidate: Time, baseline: Time, target: float) -> PerfRow:
     ratio = baseline.us / candidate.us
-    above, below = (doubts(_timing(each), each.us, foreign=not each.samples_us) for each in (baseline, candidate))
-    if above is None or below is None:
+    if (interval := time_ratio_interval(_timing(baseline), _timing(candidate))) is None:
         return evolve(row, ratio=ratio, noise_could_flip=True)
-    low, high = ratio_interval(ratio, above, below)
+    low, high = interval
     return evolve(row, ratio=ratio, ratio_low=low, ratio_high=high, noise_could_flip=low < target <= high)
 
 
 def _timing(time: Time) -> Timing:
+    bare = None if time.samples_us else time.us  # A supplied figure has only the allowance that every time gets.
     return Timing(
         scope=None,
         timer=None,
         cache=None,
         median_us=time.us,
-        ci_low_us=time.low_us,
-        ci_high_us=time.high_us,
+        ci_low_us=time.low_us or bare,
+        ci_high_us=time.high_us or bare,
         samples_us=time.samples_us,
         round_medians_us=time.round_medians_us,
     )

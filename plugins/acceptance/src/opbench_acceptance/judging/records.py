@@ -1,4 +1,4 @@
-"""The parts of `acceptance.json`. docs/acceptance-verdicts.md describes each field."""
+"""The parts of `acceptance.json`. docs/acceptance.md describes them."""
 
 from typing import Any, Literal
 

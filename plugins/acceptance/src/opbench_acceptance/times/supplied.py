@@ -75,7 +75,7 @@ def misfits(supplied: Supplied, plan: Plan, needed: Collection[str], *, gpu: boo
             message = "the spec has no such case"
             problems.append(Problem(code="unknown_case", case_id=entry.case_id, field="case_id", message=message))
     given = supplied.times()
-    absent = [each for each in needed if each not in given] if gpu else []
+    absent = [each for each in sorted(needed) if each not in given] if gpu else []
     return problems + [
         Problem(code="missing_case", case_id=each, field="case_id", message="no time") for each in absent
     ]

@@ -7,12 +7,12 @@ from typing import Any
 from attrs import evolve
 
 from opbench import BadInput, Case, Implementation, Op, Source, Unsupported, registry
-from opbench_acceptance.protocol import CHAIN_BACKEND, TORCH, TORCH_API
+from opbench_acceptance.protocol import CALLS, CHAIN_BACKEND, TORCH, TORCH_API
 from opbench_acceptance.spec.document import Spec
 from opbench_acceptance.spec.perf import CHAIN, Step
 from opbench_acceptance.worker.binding import Function, adapted
-from opbench_acceptance.worker.torch_calls import chain
-from opbench_acceptance.worker.truth import installed_reference
+from opbench_acceptance.worker.torch_calls import chain, find_function
+from opbench_acceptance.worker.truth import installed_reference, reference_name
 
 
 class Backends:
@@ -28,16 +28,11 @@ class Backends:
         self._existing = list(known.supplied_implementations[name].values())
         self._op_source = known.supplied_ops[name].source if self.op else None
 
-    @property
-    def torch_is_reference(self) -> bool:
-        """Whether the backend `torch` is the very function that stands for the truth without a golden file."""
-        own = next((each.item for each in self._existing if each.item.backend == TORCH), None)
-        if own is None or self.op is None or not installed_reference(self._spec, self.op):
-            return True
-        try:
-            return own.build(Case({**self.op.params, "dtype": self.op.dtypes[0]})) is self.op.reference
-        except Exception:
-            return False
+    def shares_file_with_op(self, backend: str) -> bool:
+        """Whether one plugin file brings both the backend and the op's reference."""
+        return any(
+            each.source and each.source == self._op_source and each.item.backend == backend for each in self._existing
+        )
 
     def __iter__(self) -> Iterator[Implementation]:
         fits = installed_reference(self._spec, self.op) is not None
@@ -57,6 +52,8 @@ class Backends:
         return Implementation(op=self._spec.name, backend=backend, build=functools.partial(self._build_chain, steps))
 
     def _build_chain(self, steps: Sequence[Step], case: Case) -> Function:
+        if len(steps) == 1 and (found := find_function(steps[0].api)):
+            case.record(CALLS, found[0])
         return chain(steps, self._spec.signature, case["attrs"])
 
     def _build_named_call(self, case: Case) -> Function:
@@ -73,6 +70,10 @@ class Backends:
 
         def build(case: Case) -> Function:
             function = self._build(inner, case)
+            if self.op and function is self.op.reference:
+                case.record(CALLS, reference_name(self._spec))
+            elif (found := find_function(self._spec.op)) and function is found[1]:
+                case.record(CALLS, found[0])
             return function if inner.prepare else adapt(function)
 
         def prepare(**inputs: Any) -> Mapping[str, Any]:

@@ -23,9 +23,10 @@ from opbench_acceptance.cases.case import SpecCase
 from opbench_acceptance.cases.plan import Plan
 from opbench_acceptance.cases.values import held_as, make_inputs
 from opbench_acceptance.judging.scoring import score_case
-from opbench_acceptance.protocol import GOLDEN_FILE, MARK, OWN_CHECK_FAILED, TORCH, TRUTH_FAILED, Submission
+from opbench_acceptance.protocol import ACLNN, GOLDEN_FILE, MARK, OWN_CHECK_FAILED, TRUTH_FAILED, Submission
 from opbench_acceptance.spec.dtypes import DTYPES
 from opbench_acceptance.spec.standards import BEHAVIORAL
+from opbench_acceptance.worker.aclnn import aclnn_backends
 from opbench_acceptance.worker.backends import Backends
 from opbench_acceptance.worker.truth import find_truth
 
@@ -39,13 +40,17 @@ def load(source: Source) -> Iterator[Op | Implementation]:
     backends = Backends(plan.spec, plugin_sources(submission.plugins))
     yield _SpecOp(plan, submission, backends).op()
     yield from backends
+    if submission.backend == ACLNN and all(each.backend != ACLNN for each in backends):
+        yield from aclnn_backends(plan.spec, source)
 
 
 class _SpecOp:
     def __init__(self, plan: Plan, submission: Submission, backends: Backends) -> None:
         self._plan, self._spec, self._submission, self._backends = plan, plan.spec, submission, backends
         self._compared = plan.spec.precision.deciding.standard != BEHAVIORAL
-        self._truth = find_truth(plan.spec, submission.golden, backends.op) if self._compared else None
+        delivered_op = backends.shares_file_with_op(submission.backend)
+        truth = find_truth(plan.spec, submission.golden, backends.op, delivered_op=delivered_op)
+        self._truth = truth if self._compared else None
         self._truths: list[Expected] = []
         """Those of the case whose inputs were made last. A worker has one case at a time."""
 
@@ -72,12 +77,11 @@ class _SpecOp:
         if self._compared:
             # Before any backend runs, so that none is blamed for a case that the truth refuses too.
             self._truths = self._described(case, self._compute(case, tensors))
-        own_truth = self._submission.backend == TORCH and self._truth and not self._submission.golden
         mark = {
             "inputs_sha256": self._plan.inputs_digest(case),
             "rules_sha256": self._plan.rules_digest(case),
             "truth": self._truth and self._truth.origin,
-            "own_truth": bool(own_truth and self._backends.torch_is_reference),
+            "truth_delivered": bool(self._truth and self._truth.delivered),
         }
         given.record(MARK, mark)
         return {**tensors, **case.attrs}

@@ -29,6 +29,7 @@ class Truth:
     origin: str
     compute: Callable[[SpecCase, Tensors], Any]
     """Takes the inputs on the host, and may change them."""
+    delivered: bool = False
 
     def of(self, case: SpecCase, inputs: Tensors) -> list[torch.Tensor]:
         result = self.compute(case, {name: each.to("cpu", copy=True) for name, each in inputs.items()})
@@ -43,12 +44,18 @@ def installed_reference(spec: Spec, op: Op | None) -> Function | None:
     return None
 
 
-def find_truth(spec: Spec, golden: Path | None, op: Op | None) -> Truth | None:
+def reference_name(spec: Spec) -> str:
+    return f"the reference of the op {spec.name}"
+
+
+def find_truth(spec: Spec, golden: Path | None, op: Op | None, *, delivered_op: bool) -> Truth | None:
+    """`delivered_op` says that the op came in one file with the implementation, which makes it the last resort."""
     if golden:
         return Truth(GOLDEN_FILE, lambda case, inputs: _from_file(golden, case, inputs))
-    if reference := installed_reference(spec, op):
-        return Truth(f"the reference of the op {spec.name}", lambda *given: _evaluate(spec, reference, *given))
-    if found := find_function(spec.op):
+    found = find_function(spec.op)
+    if (reference := installed_reference(spec, op)) and not (delivered_op and found):
+        return Truth(reference_name(spec), lambda *given: _evaluate(spec, reference, *given), delivered_op)
+    if found:
         steps = [Step(api=found[0])]
         return Truth(
             found[0], lambda case, inputs: _evaluate(spec, chain(steps, spec.signature, case.attrs), case, inputs)

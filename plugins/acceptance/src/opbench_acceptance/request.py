@@ -1,0 +1,58 @@
+"""What the command line asks for, and the times that it supplies."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from attrs import field, frozen
+
+import opbench
+from opbench import BadInput
+from opbench_acceptance import folder as files
+from opbench_acceptance.cases.plan import Plan
+from opbench_acceptance.spec.perf import GPU, OTHER_DTYPE
+from opbench_acceptance.times.gpu_file import read_gpu_file
+from opbench_acceptance.times.rows import read_rows
+from opbench_acceptance.times.supplied import Supplied
+
+
+@frozen(kw_only=True)
+class Request:
+    """The command line of one acceptance."""
+
+    spec: Path
+    backend: str | None
+    baseline: Path | None = None
+    timings: Path | None = None
+    out: Path | None = None
+    device: Sequence[str] = ()
+    plugin: Sequence[Path] = ()
+    bind: Sequence[str] = ()
+    keys: Mapping[str, Any] = field(factory=dict)
+
+
+def read_supplied(request: Request, plan: Plan) -> dict[str, Supplied]:
+    perf, supplied = plan.spec.perf, {}
+    if request.timings:
+        if perf is None:
+            raise BadInput("--timings has no effect, since the spec has no perf block")
+        supplied[files.CANDIDATE_TIMES] = read_rows(request.timings, plan.by_id)
+    if path := request.baseline:
+        if perf is None or perf.baseline in (None, OTHER_DTYPE):
+            raise BadInput("--baseline has no effect, since the spec's perf.baseline does not name one to supply")
+        is_gpu_file = path.suffix.lower() == ".json" and not files.names_a_run(path)
+        if is_gpu_file and perf.baseline != GPU:
+            raise BadInput(f"{path} is a GPU baseline, and the spec's perf.baseline is {perf.baseline}, not {GPU}")
+        supplied[files.BASELINE_TIMES] = read_gpu_file(path) if is_gpu_file else read_rows(path, plan.by_id)
+    return supplied
+
+
+def refuse_used(folder: Path) -> None:
+    try:
+        opbench.refuse_used(folder)
+    except BadInput:
+        raise BadInput(
+            f"{folder} already holds a run; choose another --out, or judge it again with --results"
+        ) from None
+    if stray := [name for name in files.JUDGED_FILES if (folder / name).exists()]:
+        raise BadInput(f"{folder / stray[0]} is not part of this acceptance; choose another --out")
