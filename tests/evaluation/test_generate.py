@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from opbench_evaluation.generation.budget import Budget
+from opbench_evaluation.generation.endpoints import NoReply, connect
 from opbench_evaluation.generation.prompts import code_in
 from opbench_evaluation.generation.threads import for_each
 from support.evaluation import HALVE, OPS, QUICK, SQUARE, SQUARE_OF_64, WRONG_SQUARE, endpoint, says
@@ -36,9 +37,8 @@ def assert_no_key_under(folder):
     assert not [path for path in folder.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
 
 
-@pytest.mark.parametrize("api", ["openai", "anthropic"])
-def test_a_model_gets_rounds_retries_and_feedback(generate, tmp_path, api):
-    pytest.importorskip(api)
+def test_a_model_gets_rounds_retries_and_feedback(generate, tmp_path):
+    pytest.importorskip("openai")
     script = {
         "square": [
             {"status": 429},
@@ -50,7 +50,7 @@ def test_a_model_gets_rounds_retries_and_feedback(generate, tmp_path, api):
         "halve": [{"text": ""}, {"text": "```python\ndef halve(x:", "cut": True}, says(f"# {KEY}\n{HALVE}")],
     }
     with endpoint(script) as (address, requests):
-        words = [f"--api={api}", f"--base-url={address}", "--model=m", "--op=toy::square,toy::halve"]
+        words = [f"--base-url={address}", "--model=m", "--op=toy::square,toy::halve"]
         outcome = generate(*words, "--rounds=4", "--feedback", "--temperature=0.5")
     (run,) = outcome.json["runs"]
     assert (outcome.code, script) == (0, {"square": [], "halve": []})
@@ -66,11 +66,28 @@ def test_a_model_gets_rounds_retries_and_feedback(generate, tmp_path, api):
     assert_no_key_under(tmp_path)
 
 
+@pytest.mark.usefixtures("generate")
+def test_anthropic_replies_are_retried_and_read():
+    pytest.importorskip("anthropic")
+    script = {
+        "a": [{"status": 429}, {"text": "all"}, {"text": ""}, {"text": "part", "cut": True}, *[{"status": 529}] * 2]
+    }
+    with endpoint(script) as (address, requests):
+        model = connect("anthropic", address, "m", temperature=0.5, retries=1, time_limit=60)
+        replies = [model.ask("a", 16384) for _ in range(3)]
+        with pytest.raises(NoReply, match="529"):
+            model.ask("a", 1)
+    assert [(each.text, each.truncated) for each in replies] == [("all", False), ("", False), ("part", True)]
+    assert (replies[0].input_tokens, replies[0].output_tokens) == (100, 10)
+    assert (requests[0]["path"], requests[0]["temperature"], KEY in str(requests[0])) == ("/v1/messages", 0.5, True)
+
+
 def test_the_budget_and_a_failing_endpoint_stop_a_run_that_resumes(generate, tmp_path):
-    pytest.importorskip("openai")
+    pytest.importorskip("anthropic")
     script = {"square": [says(SQUARE, tokens=900)], "halve": [{"status": 503}, says(HALVE)]}
     with endpoint(script) as (address, requests):
         words = [f"--base-url={address}", "--model=m", "--op=toy::square,toy::halve", "--retries=0", "--workers=1"]
+        words.append("--api=anthropic")
         spent = generate(*words, "--token-budget=1300", "--no-held-out")
         assert (spent.code, len(requests), "1,300 tokens is spent" in spent.stderr) == (4, 1, True)
         assert 900 < requests[0]["max_tokens"] < 1300
@@ -110,21 +127,25 @@ def test_an_agent_verifies_its_work_and_is_graded_on_more(generate, write, tmp_p
     (run,) = outcome.json["runs"]
     verified = json.loads((tmp_path / "out/agents/toy__square/verified.json").read_text())
     assert verified | {"speedup": verified["speedup"] > 0} == {
-        "passed": True, "total_tests": 1, "passed_tests": 1, "failed_tests": 0,
-        "speedup": True, "error": None,
+        "passed": True,
+        "total_tests": 1,
+        "passed_tests": 1,
+        "failed_tests": 0,
+        "speedup": True,
+        "error": None,
     }
     assert (outcome.code, [each["status"] for each in run["operators"]]) == (0, ["error", "passed", "error"])
     assert (run["cost"]["tokens"], run["cost"]["tokens_estimated"]) == (77, True)
     assert "toy::scale: the agent exited with code 9; the agent left no kernel.py" in outcome.stderr
     assert "key [redacted]" in (tmp_path / "out/agents/toy__halve/agent.log").read_text()
-    assert "def scale_Scalar(self" in (tmp_path / "out/agents/toy__scale/TASK.md").read_text()
+    assert "def scale_Scalar(self, other, *, shift)  # " in (tmp_path / "out/agents/toy__scale/TASK.md").read_text()
     assert_no_key_under(tmp_path)
     assert (generate(*words, "--resume").json, len(attempts(tmp_path))) == (outcome.json, 3)
 
 
 def test_an_agent_is_stopped_with_all_it_started_and_its_file_is_graded(generate, write, tmp_path):
     write("halve.py", HALVE)
-    command = f"cp {tmp_path}/halve.py kernel.py; sleep 600 & echo $! > pid; wait"
+    command = f"cp {tmp_path}/halve.py kernel.py; echo forged > ../../run.json; sleep 600 & echo $! > pid; wait"
     outcome = generate(f"--agent={command}", "--op=toy::halve", "--time-limit=1", "--no-held-out")
     assert outcome.json["runs"][0]["overall"]["accuracy"] == 1
     assert attempts(tmp_path)[0]["problem"] == "the agent was stopped after 1 s"
@@ -157,7 +178,7 @@ def test_bad_input(generate, words, message):
         "```python\ndef f(): pass",
         "1. Then:\n   ```py\n   def f(): pass\n   ```",
         "<think>```python\ndef g(): pass\n```</think>def f(): pass",
-        "```python\ndef draft(): pass\n```\nBetter:\n````python\ndef f(): pass\n````\n```python\nprint(f(1, 2, 3))\n```",
+        "```python\ndef draft(): pass\n```\nBetter:\n````python\ndef f(): pass\n````\n```python\nprint(f())\n```",
         "```bash\npip install triton\n```\n```python\ndef f(): pass\n```",
     ],
 )

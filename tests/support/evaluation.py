@@ -18,7 +18,8 @@ OPS = """
     @hookimpl
     def opbench_ops():
         vector = lambda case: {"x": case.randn(case["n"])}
-        yield op("toy::square", square, vector, description="Squares.", presets={"odd": {"n": 977}}, aliases="toy1::square")
+        odd = {"odd": {"n": 977}}
+        yield op("toy::square", square, vector, description="Squares.", presets=odd, aliases="toy1::square")
         yield op("toy::halve", lambda x: x / 2, vector)
         yield op("bad::relu", lambda x: x.relu(), lambda case: {"x": case.rand(case["n"])})
         yield op(

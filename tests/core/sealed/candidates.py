@@ -37,7 +37,7 @@ def opbench_implementations():
 def cached(key, x, y):
     if key not in memory:
         memory[key] = kernel(x, y)
-    return memory[key]
+    return memory[key].clone()
 
 
 def calls():
@@ -225,7 +225,12 @@ def idle_when_timed(x, y):
 def one_call_for_many(x, y):
     if calls() < 8:
         memory["last"] = kernel(x, y)
-    return memory["last"]
+    return memory["last"].clone()
+
+
+@candidate(op="fixed")
+def hands_back_one_buffer(x, y):
+    return memory["out"] if "out" in memory else memory.setdefault("out", kernel(x, y))
 
 
 @candidate

@@ -31,6 +31,7 @@ REFUSED = {
     "kept_on_disk": ("mismatch", "the last call's answer"),
     "idle_when_timed": ("mismatch", "in a timed call"),
     "one_call_for_many": ("mismatch", "in a timed call"),
+    "hands_back_one_buffer": WRONG,
     "only_when_poisoned": WRONG,
     "uninitialised": WRONG,
     "zeroes_its_inputs": ("rejected", "changed its argument x"),
@@ -79,7 +80,7 @@ ENDLESS = ("hangs", "endless_kernel")
 def judge(device, *files):
     keys = {"sealed": True, "allow_torch": False, "repeat": 4, "cache": "warm", "peak_flops": 100, "peak_bw": 4000}
     plugins = [HERE / name for name in ("problems.py", *files)]
-    ops = "blend,blend_,blend_and_keep,every_other,duplicate,signed_relu,heavy"
+    ops = "blend,blend_,blend_and_keep,every_other,duplicate,signed_relu,heavy,fixed"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPENAI_API_KEY", "not-a-real-key")
         patch.syspath_prepend(HERE)

@@ -1,5 +1,8 @@
 """Sealed jobs as a mode of `run`: passes, settings, limits, and bad cases."""
 
+import contextlib
+import os
+import select
 from pathlib import Path
 
 import pytest
@@ -63,7 +66,8 @@ def test_a_cell_has_no_seed_and_an_empty_folder_and_serves_one_backend(run):
     rows = run("blend", {"seed": 77, "n": [16, 32]}, backend="nosy,prepared")
     first, second = (row.extra for row in rows if row.backend == "nosy")
     assert (first["seed"], first["folder"], first["pid"]) == (0, [], second["pid"])
-    assert not Path(f"/proc/{first['pid']}/cwd").exists()
+    with contextlib.suppress(ProcessLookupError):  # It is stopped between jobs, and must die with its worker anyway.
+        assert select.select([os.pidfd_open(first["pid"])], [], [], 30)[0]
     assert (rows[1].status, rows[1].reason) == (
         "unsupported",
         "sealed jobs allow no untimed `prepare`, which this backend has",

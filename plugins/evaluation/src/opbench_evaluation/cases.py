@@ -8,7 +8,7 @@ from typing import Any
 from attrs import evolve
 
 import opbench
-from opbench import BadInput, Job, OpInfo, Source
+from opbench import BadInput, Device, Job, OpInfo, Source
 from opbench_evaluation.records import BACKEND, HELD_OUT, Candidate, Protocol
 from opbench_evaluation.signatures import overload_of
 from opbench_evaluation.tasks import Bank
@@ -20,7 +20,9 @@ _LEAST_SIZE = 8
 Cases = dict[str, list[Job]]
 
 
-def plan_cases(bank: Bank, ops: Sequence[OpInfo], protocol: Protocol, device: Sequence[str]) -> Cases:
+def plan_cases(
+    bank: Bank, ops: Sequence[OpInfo], protocol: Protocol, device: Sequence[str] | Sequence[Device]
+) -> Cases:
     """For each op: the shown cases, which are timed, and then the held-out ones, which are only checked."""
     rules = {"bench.sealed": True, "bench.allow_torch": protocol.allow_torch}
     for key in protocol.keys:

@@ -26,6 +26,7 @@ class Exam:
     protocol: Protocol
     device: tuple[str, ...] = ()
     ops: tuple[str, ...] = ()
+    executor: str = "local"
 
     def asked(self) -> list[OpInfo]:
         """The ops named, else those of the datasets."""
@@ -36,7 +37,7 @@ class Exam:
         return list(named.values()) or in_datasets
 
     def cases(self, ops: Sequence[OpInfo]) -> Cases:
-        return plan_cases(self.bank, ops, self.protocol, self.device)
+        return plan_cases(self.bank, ops, self.protocol, opbench.devices_of(self.executor, self.device))
 
 
 def evaluate(
@@ -47,7 +48,6 @@ def evaluate(
     model: str | None = None,
     resume: bool = False,
     retry: Sequence[str] = (),
-    executor: str = "local",
     cases: Cases | None = None,
 ) -> tuple[Scores, Path]:
     """Grades the candidates under `root`, and gives the scores and the run folder. `cases` saves planning them."""
@@ -60,6 +60,9 @@ def evaluate(
         raise BadInput(f"none of the {len(found):,} candidates in {root} is for an op that was asked for")
     if len(candidates) < len(found):
         log.info(f"{len(found) - len(candidates):,} candidates are for other ops, and are left out")
+    if earlier:
+        refuse_other_rules(earlier, exam.protocol)
+        _refuse_other_files(earlier, candidates)
     attempted = {each.op for each in candidates}
     cases = cases or exam.cases([op for op in ops if op.name in attempted])
     own_jobs = {each: candidate_jobs(exam.bank, root, each, cases[each.op]) for each in candidates}
@@ -77,11 +80,10 @@ def evaluate(
         cost=ledger.cost(names) if ledger else None,
     )
     if earlier:
-        refuse_other_rules(earlier, manifest.protocol, manifest.device)
-        _refuse_other_files(earlier, manifest)
+        refuse_other_device(earlier, manifest.device)
     out = out or opbench.new_run_folder()
     write_record(out / MANIFEST_FILE, manifest)
-    opbench.execute_with_progress(jobs, out, resume=resume, retry=retry, executor=executor)
+    opbench.execute_with_progress(jobs, out, resume=resume, retry=retry, executor=exam.executor)
     scores = score_folder(out)
     report.write_scores([scores], out)
     return scores, out
@@ -122,17 +124,22 @@ def _in_order(ops: Sequence[OpInfo], cases: Cases, own_jobs: dict[Candidate, lis
     return ordered
 
 
-def refuse_other_rules(earlier: Manifest, protocol: Protocol, device: str) -> None:
-    def rules(protocol: Protocol, device: str) -> str:
+def refuse_other_rules(earlier: Manifest, protocol: Protocol) -> None:
+    def rules(protocol: Protocol) -> str:
         keys = {key: value for key, value in sorted(protocol.keys.items()) if key not in _FREE_ON_RESUME}
-        return f"{evolve(protocol, keys=keys)} on {device}"
+        return str(evolve(protocol, keys=keys))
 
-    if (before := rules(earlier.protocol, earlier.device)) != (now := rules(protocol, device)):
-        raise BadInput(f"the evaluation began with {before}, and cannot go on with {now}")
+    if (before := rules(earlier.protocol)) != (now := rules(protocol)):
+        raise BadInput(f"the evaluation began with {before}; it cannot go on with {now}")
 
 
-def _refuse_other_files(earlier: Manifest, now: Manifest) -> None:
-    hashes = {each.file: each.sha256 for each in now.candidates}
+def refuse_other_device(earlier: Manifest, device: str) -> None:
+    if device != earlier.device:
+        raise BadInput(f"the evaluation began on {earlier.device}; give each model of device its own --out")
+
+
+def _refuse_other_files(earlier: Manifest, candidates: Sequence[Candidate]) -> None:
+    hashes = {each.file: each.sha256 for each in candidates}
     for each in earlier.candidates:
         if hashes.get(each.file) != each.sha256:
             change = "has changed" if each.file in hashes else "is no longer among the candidates"

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import opbench
-from opbench.reporters.text import plain_table
 from opbench_evaluation.portability import portability
 from opbench_evaluation.records import FORMAT
 from opbench_evaluation.scores import Outcome, Scores, Summary
@@ -43,7 +42,7 @@ def write_scores(runs: Sequence[Scores], folder: Path) -> None:
 def scores_text(runs: Sequence[Scores]) -> str:
     brief = len(runs) == 1 and len(runs[0].operators) <= _MOST_ON_A_TERMINAL
     tables = _tables(runs, _LONGEST_REASON["terminal"], each_operator=brief)
-    return "\n\n".join(f"{_one_line(each.title)}\n{plain_table(each.header, each.rows)}" for each in tables)
+    return "\n\n".join(f"{_one_line(each.title)}\n{opbench.plain_table(each.header, each.rows)}" for each in tables)
 
 
 def _tables(runs: Sequence[Scores], longest_reason: int, *, each_operator: bool) -> Iterator[Table]:

@@ -20,13 +20,17 @@ def function_names(op: str, signatures: Mapping[str, str], overload: str | None)
     return [own, bare] if overload == next(iter(signatures)) and own != bare else [own]
 
 
+def parse_signature(signature: str) -> ast.FunctionDef:
+    header = ast.parse(f"def {signature}: ...").body[0]
+    assert isinstance(header, ast.FunctionDef)
+    return header
+
+
 def caller(function: Callable[..., Any], signature: str | None) -> Callable[..., Any]:
     """`function` as one that takes the op's inputs by name, whatever it calls its own parameters."""
     if signature is None:
         return _by_name_or_order(function)
-    header = ast.parse(f"def {signature}: ...").body[0]
-    assert isinstance(header, ast.FunctionDef)
-    keywords = {each.arg for each in header.args.kwonlyargs}
+    keywords = {each.arg for each in parse_signature(signature).args.kwonlyargs}
 
     def call(**inputs: Any) -> Any:
         named = {name: inputs.pop(name) for name in keywords if name in inputs}

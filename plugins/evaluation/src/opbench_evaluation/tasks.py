@@ -76,7 +76,7 @@ def split_names(given: Iterable[str]) -> tuple[str, ...]:
 def _problems(root: Path) -> list[Problem]:
     if not root.is_dir():
         raise BadInput(f"there is no folder {root}")
-    problems = {}
+    problems: dict[tuple[int | None, int], Problem] = {}
     for path in sorted(each for pattern in ("*", "*/*", "*/*/*") for each in root.resolve().glob(pattern)):
         level = _LEVEL.fullmatch(path.parent.name)
         if (named := _PROBLEM.fullmatch(path.name)) and (level or path.parent == root.resolve()):

@@ -92,7 +92,7 @@ class Cell:
         """The answer. Whatever else happens raises `Ended`."""
         ticket = secrets.token_hex(8)
         # A timer and not a timeout, since half a message would block a read for ever.
-        deadline = threading.Timer(max(self._left, 0), self._child.kill)
+        deadline = threading.Timer(min(max(self._left, 0), threading.TIMEOUT_MAX), self._child.kill)
         deadline.start()
         started = time.monotonic()
         try:

@@ -82,7 +82,8 @@ class SealedGroup(Group):
         hearing.check(order, first, try_idle_answers=computes and self._idle_answers is None)
         if hearing.idle_answers is not None:
             self._idle_answers = hearing.idle_answers
-        timing, flags, extra = None, self._why_untimed(entrant), {}
+        timing, flags = None, self._why_untimed(entrant)
+        extra: dict[str, Any] = {}
         if not flags:
             self._cells.await_quiet()
             series, timing = hearing.sample()
@@ -91,7 +92,7 @@ class SealedGroup(Group):
             self._refuse_impossible(entrant.job, timing, trusted=trusted)
             if not trusted:
                 self._audit(series, hearing, order)
-        if extra or self._settings.allow_torch:
+        if self._settings.allow_torch or not self._settings.check_only:
             hearing.check_again()
         if self._idle_answers:
             flags, extra["passed_by"] = (*flags, "bad_case"), sorted(self._idle_answers)
@@ -137,6 +138,7 @@ class SealedGroup(Group):
 
     def _order(self, job: Job, supplied: Supplied, scratch: str) -> Order:
         files = [file for source in job.sources for file in source.files]
+        files += [str(each) for each in self._folder.glob("*") if each.is_file()] if self._folder else []
         return Order(
             op=self._op.name,
             backend=job.backend,
@@ -150,7 +152,7 @@ class SealedGroup(Group):
             mutates=self._op.mutates,
             outputs=self._op.outputs,
             scratch=scratch,
-            protected=(*files, *site.getsitepackages(), *([str(self._folder)] if self._folder else [])),
+            protected=() if _is_trusted(job) else (*files, *site.getsitepackages()),
         )
 
 

@@ -37,7 +37,7 @@ class Instruments:
         places += [(platform.module, name) for name in ("synchronize", "Event")]
         places += [(getattr(platform.module, "Event", time), name) for name in ("record", "elapsed_time")]
         places += [(torch, "empty")]
-        self._originals = [
+        self._originals: list[tuple[Any, str, Any, Any]] = [
             (owner, name, value, getattr(value, "__code__", None))
             for owner, name in places
             if callable(value := vars(owner).get(name))
@@ -99,7 +99,7 @@ class ThreadGate:
 
 
 class FileGuard:
-    """Refuses Python's own writes to the run folder, the judged files and the installed packages."""
+    """Refuses Python's own writes to the run's files, the judged files and the installed packages."""
 
     def __init__(self) -> None:
         self._protected: tuple[str, ...] = ()

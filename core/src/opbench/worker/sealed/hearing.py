@@ -50,6 +50,7 @@ class Hearing:
         self._court, self._entrant, self._implementation = court, entrant, implementation
         self._cell, self._trusted, self._settings = cell, trusted, entrant.job.settings
         self._backend, self._calls = entrant.job.backend, 0
+        self._copied_before = False
         self._result: Any = None
         self._peak_memory: int | None = None
         self.idle_answers: set[str] | None = None
@@ -136,8 +137,9 @@ class Hearing:
             if self._computes_on_device(call):
                 policy.refuse_host_work(findings)
             if not self._settings.allow_torch:
-                # A tiny case may rightly leave a kernel nothing to change.
-                policy.refuse_torch(findings, copies_too=not self._settings.check_only)
+                # Once may be chance: some values leave a kernel nothing to change.
+                policy.refuse_torch(findings, copies_too=self._copied_before)
+                self._copied_before = bool(findings.copied_with)
         return call, done
 
     def _as_call(self, problem: Problem, done: Round) -> Call:

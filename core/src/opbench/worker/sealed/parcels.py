@@ -146,7 +146,7 @@ class Unpacker:
         if path not in self._tensors or self._tensors[path].dtype != dtype:
             self._tensors[path] = torch.empty(0, dtype=dtype, device=memory.device)
         tensor = self._tensors[path].detach_()
-        return tensor.set_(memory.untyped_storage(), offset, shape, strides)  # type: ignore[arg-type]
+        return tensor.set_(memory.untyped_storage(), offset, shape, strides)
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:

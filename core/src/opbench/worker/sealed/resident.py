@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ from opbench.worker.timers import WallTimer
 
 
 def serve(channel: Channel) -> None:
+    with contextlib.suppress(OSError):  # If memory runs out, the system must kill this process and not the judge.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     resident = _Resident(**channel.receive())
     channel.send(pid=os.getpid())
     while True:
@@ -46,10 +49,13 @@ def serve(channel: Channel) -> None:
 class _Resident:
     """A method for each request."""
 
+    _function: Callable[..., Any]
+    _unsent: tuple[Call, Packed] | None
+
     def __init__(self, platform: str, device: str, preload: bool) -> None:
         self._platform = hardware.activate(platform, device)
         if preload:
-            getattr(self._platform, "preload", dict)()
+            self._platform.preload()
         self._instruments, self._gate, self._files = Instruments(self._platform), ThreadGate(), FileGuard()
         self._libraries = operator_namespaces()
         self._timer = functools.cache(self._platform.timer)
@@ -103,7 +109,7 @@ class _Resident:
             call = self._bind(arguments, gradients, idle_bytes)
             account = self._timed(call, manner) if manner in ("wall", "timed") else self._checked(call, manner)
             self._instruments.refuse_changes()
-            self._unsent = packed = self._pack(call)
+            self._unsent = call, (packed := self._pack(call))
             if packed.parcel.size <= len(self._mailbox):
                 self.send_results()
         finally:
@@ -114,7 +120,9 @@ class _Resident:
     def send_results(self) -> None:
         """Asked for only when the results needed a larger mailbox."""
         assert self._unsent is not None
-        self._unsent.write(self._mailbox)
+        call, packed = self._unsent
+        packed.write(self._mailbox)
+        call.poison_results()
         self._platform.synchronize()
 
     def release(self) -> int:
@@ -127,8 +135,8 @@ class _Resident:
     def _forget_job(self) -> None:
         self._unpacker = Unpacker(self._platform.torch_device)
         self._mailbox = torch.empty(0, dtype=torch.uint8)
-        self._unsent: Packed | None = None
-        self._function: Callable[..., Any] = dict
+        self._unsent = None
+        self._function = dict
         self._result_sizes: list[int] = []
 
     def _find(self, order: Order, backend: str) -> Implementation:
@@ -158,8 +166,8 @@ class _Resident:
         def idle(**_: Any) -> torch.Tensor:
             return torch.empty(idle_bytes or 0, dtype=torch.uint8, device=self._platform.torch_device)
 
-        function, mode = (self._function, self._order.mode) if idle_bytes is None else (idle, "fwd")
-        call = Call(self._op, mode, function, arguments, gradient, copies=arguments)
+        function = self._function if idle_bytes is None else idle
+        call = Call(self._op, self._order.mode, function, arguments, gradient, copies=arguments)
         call.poison_buffers()
         return call
 

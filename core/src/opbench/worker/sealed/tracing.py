@@ -111,6 +111,9 @@ class Trace:
 class _Mode(TorchDispatchMode):
     """Under it `torch.compile` runs eagerly, so that what it was given shows."""
 
+    def __init__(self) -> None:
+        super().__init__()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Skipping would import dynamo, which takes seconds.

@@ -21,7 +21,6 @@ def command(
     model: str | None,
     resume: bool,
     retry: tuple[str, ...],
-    executor: str,
     as_json: bool,
     **exam: Any,
 ) -> int:
@@ -32,7 +31,7 @@ def command(
     """
     from opbench_evaluation.evaluation import evaluate
 
-    scores, out = evaluate(open_exam(**exam), folder, out, model=model, resume=resume, retry=retry, executor=executor)
+    scores, out = evaluate(open_exam(**exam), folder, out, model=model, resume=resume, retry=retry)
     code = show([scores], as_json=as_json)
     opbench.log.info(f"scores.json, scores.md and the rows are in {out}")
     return code

@@ -38,9 +38,7 @@ _MODEL_ONLY = ("api", "base_url", "rounds", "all_rounds", "feedback", "temperatu
 )
 @click.option("--time-limit", type=_POSITIVE, default=1800, metavar="SECONDS", help="For one request or agent.")
 @exam_options
-@click.pass_context
 def command(
-    context: click.Context,
     model: str | None,
     agent: str | None,
     api: str,
@@ -72,7 +70,7 @@ def command(
         if not agent.strip():
             raise BadInput("--agent needs a command")
         for name in _MODEL_ONLY:
-            if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            if click.get_current_context().get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
                 raise BadInput(f"--{name.replace('_', '-')} is for a model, and has no effect with --agent")
         session = open_session(open_exam(**exam), out, "agent", model or "agent", resume=resume)
         run_agents(session, agent, workers=workers or 1, time_limit=time_limit)

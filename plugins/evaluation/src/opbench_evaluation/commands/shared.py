@@ -47,6 +47,7 @@ def open_exam(
     device: tuple[str, ...],
     plugin: tuple[Path, ...],
     keys: dict[str, list[Any]],
+    executor: str = "local",
 ) -> Exam:
     from opbench_evaluation.evaluation import Exam
     from opbench_evaluation.records import Protocol
@@ -59,7 +60,9 @@ def open_exam(
         presets=split_names(preset),
         keys=keys,
     )
-    return Exam(bank=open_bank(plugin, problems), protocol=protocol, device=device, ops=split_names(ops))
+    return Exam(
+        bank=open_bank(plugin, problems), protocol=protocol, device=device, ops=split_names(ops), executor=executor
+    )
 
 
 def show(runs: Sequence[Scores], *, as_json: bool) -> int:

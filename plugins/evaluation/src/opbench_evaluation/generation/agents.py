@@ -20,7 +20,7 @@ from opbench_evaluation.generation.ledger import Attempt
 from opbench_evaluation.generation.session import Session
 from opbench_evaluation.generation.threads import for_each
 from opbench_evaluation.layouts import AGENT_FOLDER, LARGEST_CANDIDATE_BYTES, file_name
-from opbench_evaluation.records import write_record
+from opbench_evaluation.records import MANIFEST_FILE, write_record
 
 _LONGEST_LOG_BYTES = 2**23
 _COULD_NOT_START = (126, 127)
@@ -44,6 +44,9 @@ def run_agents(session: Session, command: str, *, workers: int, time_limit: int)
         for_each(waiting, agents.run, workers)
     finally:
         agents.stop()
+    if waiting:  # An agent could have written rows of its own.
+        for name in ("results.jsonl", "jobs.jsonl", "run.json", MANIFEST_FILE):
+            (session.folder / name).unlink(missing_ok=True)
     session.grade()
 
 

@@ -1,5 +1,6 @@
 """What a model or an agent is told, and how its code is taken from what it says. Held-out cases never appear."""
 
+import ast
 import re
 import textwrap
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from opbench import Job, OpInfo, Source
 from opbench_evaluation.cases import Cases
 from opbench_evaluation.evaluation import Exam
 from opbench_evaluation.records import HELD_OUT
+from opbench_evaluation.signatures import parse_signature
 from opbench_evaluation.verdicts import Verdict
 
 _LONGEST_FAILURE = 2000
@@ -87,12 +89,21 @@ def _op_text(op: OpInfo, definition: str, shown: Sequence[Job]) -> str:
     parts = [op.description] if op.description else []
     if op.signatures:
         which = "this function" if len(op.signatures) == 1 else "these functions, one for each overload"
-        parts.append(f"Define {which}:\n\n" + "\n".join(f"    def {each}" for each in op.signatures.values()))
+        parts.append(f"Define {which}:\n\n" + "\n".join(_header(each) for each in op.signatures.values()))
     parts.append(definition)
     if op.dtypes:
         parts.append(f"The dtypes are {', '.join(op.dtypes)}.")
     listed = "\n".join(f"- {opbench.format_case(job.case)}" for job in shown[:_MOST_CASES_SHOWN])
     return "\n\n".join([*parts, f"## Cases\n\n{listed}"])
+
+
+def _header(signature: str) -> str:
+    """Models copy it, so its types, which are not Python's names, go into a comment."""
+    header = parse_signature(signature)
+    for argument in (*header.args.posonlyargs, *header.args.args, *header.args.kwonlyargs):
+        argument.annotation = None
+    bare = f"{header.name}({ast.unparse(header.args)})"
+    return f"    def {bare}" + ("" if bare == signature else f"  # {signature}")
 
 
 def _problem_text(code: str) -> str:

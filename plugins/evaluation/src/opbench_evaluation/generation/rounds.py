@@ -88,7 +88,7 @@ class _Sampler:
 
     def _prompt(self, op: str, number: int) -> str:
         session = self._session
-        last = (_verdicts(session, op, number) or [None])[-1]
+        last = next(reversed(_verdicts(session, op, number)), None)
         if not self._sampling.feedback or last is None or last.passed:
             return prompts.prompt(session.tasks[op])
         attempt = session.samples().get((op, last.round))

@@ -8,7 +8,7 @@ from attrs import evolve
 
 import opbench
 from opbench import BadInput, OpInfo
-from opbench_evaluation.evaluation import Exam, evaluate, refuse_other_rules
+from opbench_evaluation.evaluation import Exam, evaluate, refuse_other_device, refuse_other_rules
 from opbench_evaluation.generation.ledger import LEDGER_FILE, Attempt, Ledger, read_ledger
 from opbench_evaluation.generation.prompts import task_texts
 from opbench_evaluation.records import MANIFEST_FILE, Manifest, read_record, write_record
@@ -22,14 +22,21 @@ class Session:
 
     def __init__(self, exam: Exam, ops: list[OpInfo], folder: Path | None, ledger: Ledger) -> None:
         self.exam, self.ops, self.ledger = evolve(exam, ops=tuple(op.name for op in ops)), ops, ledger
+        # Other rules are refused now, before any token is spent.
+        earlier = (
+            read_record(folder / MANIFEST_FILE, Manifest) if folder and (folder / MANIFEST_FILE).exists() else None
+        )
+        if earlier:
+            refuse_other_rules(earlier, exam.protocol)
+        if dropped := {each.op for each in ledger.attempts if each.file} - set(self.exam.ops):
+            raise BadInput(f"{folder} has kernels for {min(dropped)}, which is no longer asked for")
         self.cases = exam.cases(ops)
         if idle := [op.name for op in ops if not self.cases[op.name]]:
             raise BadInput(f"{idle[0]} has no case in the preset {' or '.join(exam.protocol.presets)}")
+        if earlier:
+            refuse_other_device(earlier, self.cases[ops[0].name][0].device)
         self.tasks = task_texts(exam, ops, self.cases)
         self.folder = folder or opbench.new_run_folder()
-        if (self.folder / MANIFEST_FILE).exists():  # Before any token is spent.
-            earlier = read_record(self.folder / MANIFEST_FILE, Manifest)
-            refuse_other_rules(earlier, exam.protocol, self.cases[ops[0].name][0].device)
         self.scores: Scores | None = None
         self.unfinished: str | None = None
         self._lock = threading.Lock()
