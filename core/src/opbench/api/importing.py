@@ -34,9 +34,10 @@ def import_results(
     """
     refuse_used(Path(out))
     rows = [_with_keys(row, keys or {}) for row in _read(Path(path).expanduser(), importer)]
-    distinct = list({job_key(row): row for row in rows}.values())
-    if len(distinct) < len(rows):
-        log.warning(f"{len(rows) - len(distinct):,} rows are left out, since a later row has the same op and case")
+    latest = {job_key(row): row for row in rows}
+    distinct = list(latest.values())
+    if displaced := sum(row != latest[job_key(row)] for row in rows):
+        log.warning(f"{displaced:,} rows are left out, since a later row has the same op and case")
     baseline_of = baseline_finder(distinct)
     results = [with_metrics(row, Peaks().overridden(row.settings), baseline_of(row)) for row in distinct]
     with RunWriter(Path(out)) as writer:

@@ -1,0 +1,89 @@
+"""What plugins may rely on stays. Run this file as a script to record names that have been added."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import opbench
+from opbench import hookspecs, testing
+
+ROOT = Path(__file__).parents[3]
+RECORD = Path(__file__).with_name("public_api.txt")
+HOOKS = [name for name in vars(hookspecs) if name.startswith("opbench_")]
+
+
+def parameters(value):
+    """Words such as `path`, `out=` (optional), `.keys=` (by keyword only), `*ops` and `**keys`."""
+    if not (
+        inspect.isfunction(inspect.unwrap(value)) or (inspect.isclass(value) and inspect.isfunction(value.__init__))
+    ):
+        return []
+    marks = {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**", "KEYWORD_ONLY": "."}
+    return [
+        marks.get(each.kind.name, "") + each.name + "=" * (each.default is not each.empty)
+        for each in inspect.signature(value).parameters.values()
+    ]
+
+
+def surface():
+    found = {f"hook.{name}": [] for name in HOOKS}
+    for module, prefix in ((opbench, ""), (testing, "testing.")):
+        for name in module.__all__:
+            value = getattr(module, name)
+            found[prefix + name] = parameters(value)
+            owners = (
+                [each for each in value.__mro__ if each.__module__.startswith("opbench")]
+                if inspect.isclass(value)
+                else []
+            )
+            for member in {each for owner in owners for each in vars(owner) if not each.startswith("_")}:
+                found[f"{prefix}{name}.{member}"] = parameters(getattr(value, member))
+    return dict(sorted(found.items()))
+
+
+def still_accepts(old, new):
+    """Whether every call that fitted `old` fits `new`."""
+    bare = [each.strip(".=") for each in new]
+    positional = [each.strip("=") for each in old if each[0] not in "*."]
+    required = {each.strip(".") for each in new if each[0] != "*" and not each.endswith("=")}
+    return (
+        [each.strip("=") for each in new[: len(positional)]] == positional
+        and all(each.strip(".=") in bare for each in old)
+        and required <= {each.strip(".") for each in old}
+    )
+
+
+def test_no_public_name_or_signature_disappears():
+    now = surface()
+    recorded = {name: old for name, *old in map(str.split, RECORD.read_text().splitlines())}
+    assert len(recorded) > 100
+    assert [name for name, old in recorded.items() if name not in now or not still_accepts(old, now[name])] == []
+
+
+@pytest.mark.parametrize(
+    ("new", "accepted"),
+    [
+        ("a b= .c=", True),
+        ("a= b= c= .d=", True),
+        ("a b=", False),
+        ("b= a .c=", False),
+        ("a b .c=", False),
+        ("a .b= .c=", False),
+        ("a b= .c= .d", False),
+    ],
+)
+def test_which_changes_of_signature_break_callers(new, accepted):
+    assert still_accepts(["a", "b=", ".c="], new.split()) == accepted
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_a_hook_has_docs_and_a_test_that_implements_it(hook):
+    assert getattr(hookspecs, hook).__doc__
+    assert re.search(rf"^\| `{hook}` \|", (ROOT / "docs/plugins.md").read_text(), re.MULTILINE)
+    assert any(f"def {hook}(" in path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+
+
+if __name__ == "__main__":
+    RECORD.write_text("".join(" ".join([name, *words]) + "\n" for name, words in surface().items()))
