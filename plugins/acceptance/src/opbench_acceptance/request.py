@@ -36,14 +36,14 @@ def read_supplied(request: Request, plan: Plan) -> dict[str, Supplied]:
     if request.timings:
         if perf is None:
             raise BadInput("--timings has no effect, since the spec has no perf block")
-        supplied[files.CANDIDATE_TIMES] = read_rows(request.timings, plan.by_id)
+        supplied[files.CANDIDATE_TIMES] = read_rows(request.timings, plan.by_id, perf)
     if path := request.baseline:
         if perf is None or perf.baseline in (None, OTHER_DTYPE):
             raise BadInput("--baseline has no effect, since the spec's perf.baseline does not name one to supply")
         is_gpu_file = path.suffix.lower() == ".json" and not files.names_a_run(path)
         if is_gpu_file and perf.baseline != GPU:
             raise BadInput(f"{path} is a GPU baseline, and the spec's perf.baseline is {perf.baseline}, not {GPU}")
-        supplied[files.BASELINE_TIMES] = read_gpu_file(path) if is_gpu_file else read_rows(path, plan.by_id)
+        supplied[files.BASELINE_TIMES] = read_gpu_file(path) if is_gpu_file else read_rows(path, plan.by_id, perf)
     return supplied
 
 

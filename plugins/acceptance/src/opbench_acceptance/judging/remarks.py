@@ -38,9 +38,10 @@ def risks(platform: str | None, rows: Sequence[CaseRow], tier: Tier) -> Iterator
         )
     if tier.risky:
         yield Risk("multistep_golden", "the truth is computed in several steps, which someone must review")
-    cautions = {key: "; ".join(row.baseline.cautions) for key, row in timed.items() if row.baseline}
-    for message in grouped({key: text for key, text in cautions.items() if text}):
-        yield Risk("sub_policy_timing", f"the baseline is thinly sampled for {message}")
+    for side in ("candidate", "baseline"):
+        times = {key: time for key, row in timed.items() if (time := getattr(row, side)) and time.cautions}
+        for message in grouped({key: "; ".join(time.cautions) for key, time in times.items()}):
+            yield Risk("sub_policy_timing", f"the {side} is thinly sampled for {message}")
     elsewhere = {row.candidate.platform for row in timed.values() if row.candidate} - {None, platform}
     if elsewhere and platform:
         yield Risk("timed_elsewhere", f"precision was checked on {platform}, and the times are from {elsewhere.pop()}")

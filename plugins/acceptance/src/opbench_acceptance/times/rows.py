@@ -1,16 +1,19 @@
 """Times from result rows: another acceptance's folder, imported results, or msprof files named by case id."""
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from opbench import BadInput, Result, import_results, load
 from opbench_acceptance import folder as files
 from opbench_acceptance.protocol import MARK
+from opbench_acceptance.spec.perf import Perf
+from opbench_acceptance.times.profiles import LAUNCHES, time_of_call
 from opbench_acceptance.times.supplied import Entry, Supplied, time_of
 
 
-def read_rows(path: Path, case_ids: Collection[str]) -> Supplied:
+def read_rows(path: Path, case_ids: Collection[str], perf: Perf) -> Supplied:
     if files.names_a_run(path):
         path = path.parent
     if not path.exists():
@@ -21,19 +24,25 @@ def read_rows(path: Path, case_ids: Collection[str]) -> Supplied:
         named = [(row.label if row.label in case_ids else row.case.get("case_id"), row) for row in load(path)]
     else:
         named = [(case_id, row) for case_id, each in _profiles(path, case_ids) for row in _imported(each)]
-    entries: dict[str, Entry] = {}
+    by_case = defaultdict(list)
     for case_id, row in named:
-        if case_id in case_ids and (time := time_of(row)):
-            if case_id in entries:
-                raise BadInput(f"{path} has more than one time for the case {case_id}")
-            digest = row.extra.get(MARK, {}).get("inputs_sha256")
-            entries[case_id] = Entry(case_id=case_id, time=time, inputs_sha256=digest)
+        if isinstance(case_id, str) and case_id in case_ids and time_of(row):
+            by_case[case_id].append(row)
+    entries = tuple(_entry(case_id, rows, perf, f"{path} (case {case_id})") for case_id, rows in by_case.items())
     if not entries and not files.is_acceptance(path):
         example = next(iter(case_ids))
         raise BadInput(
             f"{path} has no time for any case: label each row, or name each profile, by an id like {example}"
         )
-    return Supplied(origin=path.resolve().name, entries=tuple(entries.values()))
+    return Supplied(origin=path.resolve().name, entries=entries)
+
+
+def _entry(case_id: str, rows: list[Result], perf: Perf, where: str) -> Entry:
+    if all(LAUNCHES in row.extra for row in rows):
+        return Entry(case_id=case_id, time=time_of_call(rows, perf, where))
+    if len(rows) > 1 or not (time := time_of(rows[0])):
+        raise BadInput(f"{where}: there is more than one time")
+    return Entry(case_id=case_id, time=time, inputs_sha256=rows[0].extra.get(MARK, {}).get("inputs_sha256"))
 
 
 def _accepted_rows(path: Path) -> list[Result]:

@@ -71,7 +71,7 @@ def _likely_forms(
         # Dropping defaults suits only calls in which a null attribute has made the others idle.
         return [by_name[0], by_name[1] if None in attrs.values() else ([*inputs, *active], {})]
     if first:
-        return [(inputs[:count], {}) for count in range(len(inputs), 0, -1)] + [([inputs[0]] * 2, {})]
+        return [*((inputs[:count], {}) for count in range(len(inputs), 0, -1)), ([inputs[0]] * 2, {})]
     return [([_PREVIOUS], {}), ([_PREVIOUS, inputs[-1]], {})]
 
 

@@ -60,9 +60,7 @@ def _slopes(points: Sequence[Point]) -> dict[str, float] | None:
 
 
 def _elements(op: str, points: Sequence[Point], threshold: float) -> Iterator[str]:
-    # A threshold far above every time would flatten the points, so it is then only named.
-    highest = max(max(point.candidate_us, point.baseline_us + point.allowed_gap_us) for point in points)
-    top = 1.1 * (max(highest, threshold) if threshold <= 4 * highest else highest)
+    top = 1.25 * threshold  # Every time here is under the threshold.
     step = (_RIGHT - _LEFT) / len(points)
 
     def y(microseconds: float) -> float:
