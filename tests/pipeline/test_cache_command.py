@@ -40,7 +40,7 @@ def test_by_default_a_generated_file_meets_every_policy_and_pattern(cli):
     jobs = cli("pipeline", "cache", "--dry-run", "--json").json
     assert len({(job["backend"], job["case"]["pattern"]) for job in jobs}) == len(jobs) == 18
     assert {(job["case"]["data"], job["case"]["capacity"], job["case"]["steps"]) for job in jobs} == {
-        ("generated", 32, 128)
+        ("generated", 24, 96)
     }
 
 

@@ -30,8 +30,8 @@ def plan_cache(
     jobs = opbench.plan(
         OP,
         keys=given,
-        # The processor's cache is not the one in question, and a pass is far larger than it.
-        config={"cache": "warm"},
+        # The processor's cache is not the one in question, and the two checked passes are warm-up enough.
+        config={"cache": "warm", "warmup": 0},
         backend=backend,
         device=device or "cpu",
         plugin=plugin,

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from opbench import BadInput, cache_dir
 
-ROWS = 32_768
+ROWS = 24_576
 GROUP_ROWS = 256
 
 _FEATURES = 16
