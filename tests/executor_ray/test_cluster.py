@@ -88,3 +88,10 @@ def test_a_sweep_outlives_a_node_and_an_evaluation_follows_on_the_other(write, t
     candidates = [row for row in opbench.load(tmp_path / "graded") if row.candidate]
     assert {(row.op, row.correct) for row in candidates} == {("toy::square", True), ("toy::halve", False)}
     assert all("node" in row.extra for row in candidates)
+
+
+def test_an_address_that_nothing_listens_at_is_one_error(tmp_path):
+    command = ["env", "RAY_ADDRESS=127.0.0.1:6379", sys.executable, "-m", "opbench", "run", "gelu", "--executor=ray"]
+    done = run_cut_off(tmp_path, *command)
+    assert (done.returncode, done.stderr.count("\n")) == (3, 1)
+    assert "cannot join the Ray cluster at 127.0.0.1:6379" in done.stderr

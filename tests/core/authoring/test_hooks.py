@@ -40,7 +40,8 @@ PLUGIN = """
     def opbench_importers():
         def read(path):
             timing = opbench.Timing(scope=None, timer="theirs", cache=None, mean_us=float(path.read_text()))
-            yield opbench.Result(op="x", case={}, mode=None, backend="b", settings=opbench.Settings(), status="ok", timing=timing)
+            job = {"op": "x", "case": {}, "mode": None, "backend": "b", "settings": opbench.Settings()}
+            yield opbench.Result(**job, status="ok", timing=timing)
 
         yield opbench.Importer(name="us", recognises=lambda path: path.suffix == ".us", read=read)
 

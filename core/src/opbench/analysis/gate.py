@@ -101,7 +101,7 @@ def _by_status(before: Result | None, after: Result | None) -> tuple[Verdict, *t
         old["timer"], new["timer"] = before.timing.timer, after.timing.timer
     if changed := [name for name in old if old[name] != new[name]]:
         notes = [f"{name} was {_said(old[name])}, and is {_said(new[name])}" for name in changed]
-        return "not comparable", *notes, *([_outcome(after)] if after.failed else [])
+        return "not comparable", "; ".join(notes + [_outcome(after)] * after.failed)
     if before.status == "ok":
         return None if after.status == "ok" else ("broken", _outcome(after))
     if after.status == "ok":

@@ -136,8 +136,7 @@ def _read_edits(path: Path) -> dict[tuple[_Target, float | None], float | None]:
     for line, cells in rows:
         try:
             device, dtype, *states = json.loads(cells[_RECORD])
-            parts = [(name, *state) for name, state in zip(_PEAKS, states, strict=True)]
-            for column, recorded, written, edited in parts:
+            for column, (recorded, written, edited) in zip(_PEAKS, states, strict=True):
                 target = _Target(column, device, dtype if column == "peak_flops" else "")
                 seen[target].add(recorded)
                 if edited:

@@ -49,7 +49,7 @@ def run_here(jobs: Sequence[Job]) -> list[Result]:
 def _switches_restored() -> Iterator[None]:
     """A group pins torch's global switches, and the caller's other tests must not notice."""
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    owners = {"allow_tf32": cudnn, "benchmark": cudnn}
+    owners: dict[str, object] = {"allow_tf32": cudnn, "benchmark": cudnn}
     owners |= {f"allow_{dtype}_reduced_precision_reduction": matmul for dtype in ("fp16", "bf16")}
     with contextlib.ExitStack() as stack:
         for name, owner in owners.items():

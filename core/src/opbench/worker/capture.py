@@ -1,6 +1,7 @@
 """Records the torch calls of a model, and sorts them into the cases of installed ops."""
 
 import contextlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from opbench.worker.registry import registry
 from opbench.worker.tensors import address, map_tensors, tensors
 
 _SHAPES_NAMED = 3
-_SET_UP = ("torch.nn.init.", "torch.Tensor.normal_", "torch.Tensor.uniform_")
+_SET_UP = re.compile(r"\.init(ialization)?\.|\.(normal|uniform)_$")
 
 
 @define
@@ -133,7 +134,7 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
 def _computes(func: Callable[..., Any], given: Sequence[torch.Tensor], made: Sequence[torch.Tensor]) -> bool:
     """False for views, attributes and the initialising of weights, which are no part of a step's work."""
     name = _name(func)
-    if name.startswith(_SET_UP) or name.endswith(".__get__") or not made[0].numel():
+    if _SET_UP.search(name) or name.endswith(".__get__") or not made[0].numel():
         return False
     in_place = name.endswith("_") and not name.endswith(("__", "requires_grad_"))
     return in_place or not {address(each) for each in made} <= {address(each) for each in given}

@@ -1,9 +1,12 @@
 """A Ray cluster's nodes, and which of them have which devices."""
 
 import functools
+import logging
 import os
+import socket
 import time
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import ray
 from attrs import evolve
@@ -15,6 +18,7 @@ from opbench_executor_ray import tasks
 _NODE_LABEL = "ray.io/node-id"
 _RESOURCES = {"cuda": "GPU", "xpu": "GPU"}
 _SURVEY_SECONDS = 300
+_CONNECT_SECONDS = 20
 
 
 class Placement(NamedTuple):
@@ -38,13 +42,21 @@ def connect() -> "Cluster":
     if not ray.is_initialized():
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         address = os.environ.get("RAY_ADDRESS") or "local"
-        own = {"include_dashboard": False} if address == "local" else {}
+        own: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
         try:
+            _knock(address)
             # What workers print would otherwise land on standard output, among the JSON.
-            ray.init(address, log_to_driver=False, logging_level="error", **own)
-        except (ConnectionError, ValueError) as error:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **own)
+        except (OSError, ValueError) as error:
             raise Unsupported(f"cannot join the Ray cluster at {address}: {error}") from None
     return Cluster()
+
+
+def _knock(address: str) -> None:
+    """Ray would try a wrong address for minutes."""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if parts.port:
+        socket.create_connection((parts.hostname, parts.port), timeout=_CONNECT_SECONDS).close()
 
 
 class Cluster:
@@ -59,7 +71,8 @@ class Cluster:
 
     def refresh(self, *, wait: bool = False) -> None:
         """Notes which nodes are alive, and asks each new one what devices it has."""
-        self._resources = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        self._resources = {node["NodeID"]: node["Resources"] for node in nodes if node["Alive"]}
         survey = ray.remote(tasks.survey)
         for node in self.alive - self._devices.keys() - self._surveys.keys():
             self._surveys[node] = survey.options(num_cpus=0, max_retries=0, label_selector={_NODE_LABEL: node}).remote()

@@ -1,6 +1,7 @@
 """What runs on the cluster's nodes. Kernels run in opbench's own workers there, never in Ray's."""
 
 import os
+import socket
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -59,5 +60,5 @@ def _on_own_device(job: Job) -> Job:
 
 def _as_asked(row: Result, job: Job, root: Path) -> Result:
     """With the paths that the user knows, and the node that it ran on."""
-    extra = {**row.extra, "node": f"{ray.util.get_node_ip_address()} {ray.get_runtime_context().get_node_id()[:8]}"}
+    extra = {**row.extra, "node": f"{socket.gethostname()} {ray.get_runtime_context().get_node_id()[:8]}"}
     return evolve(row, settings=job.settings, reason=row.reason and row.reason.replace(str(root), ""), extra=extra)

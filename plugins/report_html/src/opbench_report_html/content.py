@@ -48,9 +48,9 @@ def _fields(row: Result, report: Report) -> list[Any]:
     timing, work = row.timing, row.work
     figures = (
         row.time_us,
-        timing and timing.ci_low_us,
-        timing and timing.ci_high_us,
-        row.check and row.check.max_rel_error,
+        timing.ci_low_us if timing else None,
+        timing.ci_high_us if timing else None,
+        row.check.max_rel_error if row.check else None,
         tier_error(row),
         work.flops / work.moved_bytes if work and work.flops and work.moved_bytes else None,
         report.peak_tflops(row),
