@@ -147,3 +147,11 @@ def test_performance_cases_rotate_over_dtype_and_size(tmp_path):
     plan = plan_of(tmp_path, spec(dtypes=["float32", "int8"], precision=FULL, perf=perf))
     assert len({(case.dtype, plan.size_class(case)) for case in plan.timed.values()}) == len(plan.timed) == 4
     assert min(case.elements for case in plan.timed.values()) >= 2
+
+
+def test_a_parity_attribute_may_name_its_axis_by_class(tmp_path):
+    profiles = [{"attrs": {"dim": {"axis_class": "middle_axis"}}}]
+    matrix = {"ranks": [1, 4], "shape_profiles": [{"name": "s", "leading_dim": 31}], "attribute_profiles": profiles}
+    precision = {"case_profile": "torch_parity", "torch_parity_matrix": matrix, "case_target": 2}
+    plan = plan_of(tmp_path, spec(params=[tensor("x"), attr("dim", None), OUT], precision=precision))
+    assert [(case.shape, case.attrs["dim"]) for case in plan.cases] == [((31,), 0), ((1, 31, 1, 1), 1)]

@@ -38,6 +38,7 @@ class Spec:
     dtypes_tested: tuple[str, ...] | None
     dtypes_added: tuple[str, ...]
     gaps: tuple[Gap, ...]
+    aclnn_repeats_arguments: bool
     notes: tuple[str, ...]
     """What was read leniently, for the report to say."""
 
@@ -75,6 +76,7 @@ def read_spec(path: Path) -> Spec:
         dtypes_tested=read_dtypes(root["dtype_tested"]) if root["dtype_tested"] else None,
         dtypes_added=_any_dtypes(change["dtypes_added"]) if isinstance(change.value, dict) else (),
         gaps=tuple(map(_gap, root["task_pr_gaps"].items())),
+        aclnn_repeats_arguments=root["aclnn_repeats_arguments"].switch(False),
         notes=tuple(notes),
     )
 

@@ -2,7 +2,7 @@
 
 import re
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from opbench_acceptance.fields import Field
 from opbench_acceptance.spec.dtypes import read_dtypes
@@ -102,24 +102,33 @@ def _listed(given: Field, signature: Signature) -> Listed:
 def _parity(block: Field, signature: Signature) -> list[Listed]:
     matrix = block["torch_parity_matrix"]
     axes = [matrix[key].items() or matrix[key].expected("a list") for key in ("ranks", "shape_profiles")]
-    profiles = [signature.read_attrs(each["attrs"]) for each in matrix["attribute_profiles"].items()]
-    profiles = profiles or [signature.defaults]
+    profiles = [each["attrs"] for each in matrix["attribute_profiles"].items()] or [matrix["attribute_profiles"]]
     count = len(signature.dtypes) * len(axes[0]) * len(axes[1]) * len(profiles)
     if block["case_target"].integer(count) != count:
         block["case_target"].expected(f"{count}, the product of the dtypes and {matrix.path}")
     if count > MOST_CASES:
         matrix.refuse(f"gives {count:,} cases, and the limit is {MOST_CASES:,}")
-    if odd := [rank for rank in axes[0] if rank.integer() not in ranks(signature)]:
+    if odd := [rank for rank in axes[0] if rank.integer(least=1) not in ranks(signature)]:
         odd[0].expected("a rank that the inputs allow")
     return [
-        Listed(
-            kind=re.sub(r"[^a-z0-9]", "", shape["name"].text().lower()) or "parity",
-            shape=(shape["leading_dim"].integer(least=1), *[1] * (rank.integer() - 1)),
-            dtypes=signature.dtypes,
-            attrs=attrs,
-            attr_index=index,
-        )
+        _parity_case(signature, rank.integer(), size, index, attrs)
         for rank in axes[0]
-        for shape in axes[1]
+        for size in axes[1]
         for index, attrs in enumerate(profiles)
     ]
+
+
+def _parity_case(signature: Signature, rank: int, size: Field, index: int, attrs: Field) -> Listed:
+    """All dimensions are 1 but the first, or the one that an attribute names by its `axis_class`."""
+    classes = {"first_axis": 0, "middle_axis": (rank - 1) // 2, "last_axis": rank - 1}
+    by_class = [name for name, value in attrs.mapping().items() if isinstance(value, dict)]
+    named = {name: classes[attrs[name]["axis_class"].choice(classes)] for name in by_class}
+    shape = [1] * rank
+    shape[next(iter(named.values()), 0)] = size["leading_dim"].integer(least=1)
+    return Listed(
+        kind=re.sub(r"[^a-z0-9]", "", size["name"].text().lower()) or "parity",
+        shape=tuple(shape),
+        dtypes=signature.dtypes,
+        attrs=signature.read_attrs(evolve(attrs, value=attrs.mapping() | named)),
+        attr_index=index,
+    )

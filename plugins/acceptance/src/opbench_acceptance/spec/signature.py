@@ -44,10 +44,11 @@ class Output:
 
 @frozen(kw_only=True)
 class Variant:
-    """The part of the signature that a call uses while an attribute is, or is not, null."""
+    """The part of the signature that a call uses while an attribute has, or lacks, a value."""
 
     attr: str | None = None
-    is_null: bool = False
+    value: Any = None
+    equal: bool = True
     symbol: str | None = None
     attrs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -79,7 +80,7 @@ class Signature:
 
     def variant(self, attrs: Mapping[str, Any]) -> Variant:
         whole = Variant(attrs=tuple(self.defaults), outputs=tuple(each.name for each in self.outputs))
-        fitting = (each for each in self.variants if not each.attr or (attrs[each.attr] is None) == each.is_null)
+        fitting = (each for each in self.variants if not each.attr or (attrs[each.attr] == each.value) == each.equal)
         return next(fitting, whole)
 
     def outputs_for(self, attrs: Mapping[str, Any]) -> list[Output]:
@@ -212,7 +213,8 @@ def _variant(field: Field, by_direction: dict[str, dict[str, Field]]) -> Variant
 
     return Variant(
         attr=one_of(field["when"]["attr"], by_direction["attr"], "an attribute") if field["when"]["attr"] else None,
-        is_null=field["when"]["is_null"].switch() if field["when"]["attr"] else False,
+        value=field["when"]["equals"].value,
+        equal=field["when"]["is_null"].switch(True if field["when"]["equals"] or not field["when"]["attr"] else None),
         symbol=field["symbol"].text("") or None,
         attrs=active("active_attrs", "attr", "an attribute"),
         outputs=active("active_outputs", "out", "an output"),

@@ -57,6 +57,7 @@ def _loaded(spec: Spec, backend: str, attrs: Mapping[str, Any], op_source: Sourc
         "library": _LIBRARIES[backend],
         "backend": backend,
         "arguments": arguments(spec, attrs),
+        "repeats_arguments": spec.aclnn_repeats_arguments,
         "op_sources": [to_data(op_source)],
     }
     try:
