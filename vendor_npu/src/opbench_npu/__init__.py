@@ -1,0 +1,1 @@
+"""Huawei Ascend for opbench. Contract-tested, not yet run on Ascend hardware."""

@@ -1,0 +1,50 @@
+"""An operator's argument list."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from attrs import fields_dict, frozen
+
+from opbench import BadInput
+
+TYPES = (
+    *("tensor", "tensor_list", "out", "scalar", "int_array", "float_array", "bool_array"),
+    *("bool", "int8", "int32", "int64", "uint64", "float", "double", "string", "dtype"),
+)
+NOT_GIVEN: Any = object()
+
+
+@frozen(kw_only=True)
+class Argument:
+    name: str
+    type: str
+    source: str | None = None
+    """The op's input or parameter, if it has another name."""
+    value: Any = NOT_GIVEN
+    """For an argument that the op knows nothing of."""
+    like: str | None = None
+    """The input whose shape and dtype an `out` has, unless `shape` or `dtype` says otherwise."""
+    shape: Sequence[int | str] | None = None
+    dtype: str | None = None
+    returned: bool = True
+
+    @property
+    def follows_the_op(self) -> bool:
+        return self.type == "out" and self.like is None and self.shape is None
+
+
+def read_arguments(listed: Sequence[Mapping[str, Any]]) -> tuple[Argument, ...]:
+    for each in listed:
+        if not isinstance(each, Mapping) or not {"name", "type"} <= each.keys():
+            raise BadInput(f"an aclnn argument needs a name and a type, and {each!r} lacks one")
+        if unknown := [key for key in each if key not in fields_dict(Argument)]:
+            raise BadInput.unknown(f"key of the aclnn argument {each['name']}", unknown[0], fields_dict(Argument))
+        if each["type"] not in TYPES:
+            raise BadInput.unknown(f"type of the aclnn argument {each['name']}", each["type"], TYPES)
+    arguments = tuple(Argument(**each) for each in listed)
+    names = [each.name for each in arguments]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise BadInput(f"two aclnn arguments are called {twice}")
+    if shapeless := next((each for each in arguments if each.follows_the_op and not each.returned), None):
+        raise BadInput(f"the op does not return {shapeless.name}, so it needs `like` or `shape`")
+    return arguments

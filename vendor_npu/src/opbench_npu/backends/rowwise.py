@@ -1,0 +1,49 @@
+"""The norms, SwiGLU and the embedding bag."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opbench import Case, Unsupported
+from opbench_npu import runtime
+from opbench_npu.backends.limits import require_sizes
+
+Call = Callable[..., Any]
+
+
+def build_rms_norm(case: Case) -> Call:
+    require_sizes(case, "rows")
+    return lambda x, weight, eps: torch.ops.npu.npu_rms_norm(x, weight, eps)[0]
+
+
+def build_layer_norm(case: Case) -> Call:
+    """torch's own call reaches aclnnLayerNorm; `npu_layer_norm_eval` is due for removal."""
+    require_sizes(case, "rows")
+    return lambda x, weight, bias, eps: functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+
+def build_mindiesd_layer_norm(case: Case) -> Call:
+    if case.mode != "fwd":
+        raise Unsupported("has no backward pass")
+    require_sizes(case, "rows")
+    runtime.load_mindiesd()
+    return lambda x, weight, bias, eps: torch.ops.mindiesd.layernorm(x, list(weight.shape), weight, bias, eps)[0]
+
+
+def build_swiglu(case: Case) -> Call:
+    require_sizes(case, "rows")
+    return lambda joined: torch.ops.npu.npu_swiglu(joined, -1)
+
+
+def side_by_side(gate: Tensor, value: Tensor) -> dict[str, Tensor]:
+    """As one fused projection leaves them."""
+    return {"joined": torch.cat([gate, value], -1)}
+
+
+def build_embedding_bag(case: Case) -> Call:
+    """torch's own call reaches aclnnEmbeddingBag."""
+    require_sizes(case, "batch_size")
+    return lambda weight, ids: functional.embedding_bag(ids, weight, mode="mean", padding_idx=0)

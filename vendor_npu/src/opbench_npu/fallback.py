@@ -1,0 +1,61 @@
+"""Refuses to time a call of which torch-npu quietly runs a part on the CPU."""
+
+import os
+import re
+import warnings
+from typing import Any
+
+import torch
+
+from opbench import Rejected, Sample, Timer
+from opbench_npu.timer import Action
+
+_WARNING = re.compile(r"operator '?(\w+::\w+).*fall ?back to run on the CPU", re.DOTALL)
+_TO_CPU = "aten::_to_cpu"
+"""torch's fallback moves an operator's arguments with it."""
+
+
+class CpuFallback(Rejected, RuntimeError):
+    """Also a `RuntimeError`, as from any operator that the device lacks, so that measuring peaks passes over it."""
+
+
+class FallbackWatch:
+    """torch-npu warns once for each operator, perhaps while inputs are made, so the names are kept."""
+
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+        show = warnings.showwarning
+
+        def note(message: Warning | str, *more: Any, **options: Any) -> None:
+            if found := _WARNING.search(str(message)):
+                self._warned.add(found[1])
+            else:
+                show(message, *more, **options)
+
+        warnings.showwarning = note
+        warnings.filterwarnings("always", message="CAUTION: The operator")
+
+    def fallbacks(self, call: Action) -> list[str]:
+        """Makes the call, and names the operators in it that ran on the CPU."""
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs each start and stop.
+        with torch.autograd.profiler.profile() as profile:
+            call()
+        events = profile.function_events
+        moved = {(each.cpu_parent or each).name for each in events if each.name == _TO_CPU}
+        return sorted(moved | (self._warned & {each.name for each in events}))
+
+
+class OnDeviceOnly(Timer):
+    """A timer that first makes one watched call."""
+
+    def __init__(self, timer: Timer, watch: FallbackWatch) -> None:
+        self._timer, self._watch, self._watched = timer, watch, False
+        self.name, self.tick_us, self.batch = timer.name, timer.tick_us, timer.batch
+
+    def sample(self, prepare: Action, call: Action, count: int) -> list[Sample]:
+        if not self._watched:
+            prepare()
+            if names := self._watch.fallbacks(call):
+                raise CpuFallback(f"invalid measurement: {', '.join(names)} fell back to the CPU")
+            self._watched = True
+        return self._timer.sample(prepare, call, count)

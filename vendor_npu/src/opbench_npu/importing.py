@@ -1,0 +1,75 @@
+"""Registers the importer of Ascend's profiles: a row for each kernel and shape, with its launches as samples."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+
+from opbench import Importer, Result, Settings, Timing, hookimpl, log, with_samples
+from opbench_npu.tables import Task, layout_of, read_tasks
+
+_SUFFIXES = (".csv", ".tsv", ".txt")
+_SLICE = re.compile(r"op_summary_slice_\d+")
+_SETTINGS = Settings(scope="kernel_only", cache=None, sustain=None, sealed=None, seed=None)
+
+
+def recognises(path: Path) -> bool:
+    """Not task_time.csv, which lists the launches of op_summary.csv again without their shapes."""
+    layout = layout_of(path) if path.suffix.lower() in _SUFFIXES else None
+    return layout is not None and layout.kind != "task_time"
+
+
+def read(path: Path) -> Iterator[Result]:
+    launches: dict[Hashable, list[Task]] = defaultdict(list)
+    for task in (task for part in _parts(path) for task in read_tasks(part)):
+        launches[task.name, task.op_type, task.input_shapes, task.input_dtypes, task.input_formats, task.device].append(
+            task
+        )
+    devices = {tasks[0].device for tasks in launches.values()}
+    for tasks in launches.values():
+        yield _row(sorted(tasks, key=lambda task: task.start), by_device=len(devices) > 1)
+
+
+def _parts(path: Path) -> list[Path]:
+    """msprof cuts a long table into slices, and `msprof op` gives each launch a numbered folder."""
+    if _SLICE.match(path.name):
+        parts = [each for each in path.parent.glob(f"*{path.suffix}") if _SLICE.match(each.name)]
+    elif path.name.startswith("OpBasicInfo") and path.parent.name.isdecimal():
+        parts = [each for each in path.parent.parent.glob("*/OpBasicInfo*.csv") if each.parent.name.isdecimal()]
+        parts.sort(key=lambda each: int(each.parent.name))
+    else:
+        parts = []
+    if parts[1:] and path == parts[0]:
+        log.info(f"{path} is read together with the other {len(parts) - 1} parts of its profile")
+    return parts if path in parts else [path]
+
+
+def _row(tasks: Sequence[Task], *, by_device: bool) -> Result:
+    first = tasks[0]
+    case = {
+        "kernel": first.name,
+        "input_shapes": first.input_shapes,
+        "input_dtypes": first.input_dtypes,
+        "input_formats": first.input_formats,
+        "device_id": first.device if by_device else None,
+    }
+    facts = {"core": first.core, "blocks": first.blocks, "below_rated_clock": any(t.below_rated_clock for t in tasks)}
+    timing = Timing(scope="kernel_only", timer="msprof", cache=None, kernels={first.name: 1})
+    return Result(
+        op=first.op_type or first.name,
+        case={name: value for name, value in case.items() if value},
+        mode=None,
+        backend="npu",
+        resolved_backend="npu",
+        platform="ascend",
+        settings=_SETTINGS,
+        status="ok",
+        timing=with_samples(timing, [[float(task.duration) for task in tasks]]),
+        extra={"launches": len(tasks), "total_us": float(sum(task.duration for task in tasks))}
+        | {name: value for name, value in facts.items() if value},
+    )
+
+
+@hookimpl
+def opbench_importers() -> Iterator[Importer]:
+    yield Importer(name="msprof", recognises=recognises, read=read)

@@ -1,0 +1,81 @@
+"""Imports torch-npu, which cannot be imported without CANN, and tells the chip's generation."""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import importlib.util
+import os
+import subprocess
+import sys
+from types import ModuleType
+from typing import Literal
+
+import torch
+
+from opbench import BadInput, Unsupported, cache_dir, describe, write_text
+
+Generation = Literal["A2", "A3", "A5", "older"]
+
+_CANN_HINT = "source CANN's set_env.sh, and check that torch, torch-npu and CANN are of matching versions"
+_PROBE_SECONDS = 120
+_GENERATIONS: dict[Generation, range] = {"A2": range(220, 240), "A3": range(250, 260), "A5": range(260, 1000)}
+
+
+@functools.cache
+def torch_npu() -> ModuleType:
+    if "torch_npu" not in sys.modules:
+        spec = importlib.util.find_spec("torch_npu")
+        if spec is None:
+            raise Unsupported("torch-npu is not installed; on an Ascend machine, install the one that suits its CANN")
+        _probe(str(spec.origin))
+    try:
+        return importlib.import_module("torch_npu")
+    except Exception as error:
+        raise Unsupported(f"torch-npu does not import ({describe(error)}): {_CANN_HINT}") from None
+
+
+def soc_version() -> int:
+    return int(torch_npu().npu.utils.get_soc_version())
+
+
+def generation() -> Generation:
+    """A2 is the 910B, A3 the 910_93 and A5 the 950."""
+    return next((name for name, versions in _GENERATIONS.items() if soc_version() in versions), "older")
+
+
+def require(generations: tuple[Generation, ...], what: str) -> None:
+    if generation() not in generations:
+        raise Unsupported(f"{what} needs an Ascend {' or '.join(generations)} chip, and this one is {generation()}")
+
+
+def has_mindiesd() -> bool:
+    return importlib.util.find_spec("mindiesd") is not None
+
+
+def load_mindiesd() -> None:
+    """Registers its operators under `torch.ops.mindiesd`."""
+    if not has_mindiesd():
+        raise Unsupported("needs the mindiesd package")
+    importlib.import_module("mindiesd")
+
+
+def _probe(origin: str) -> None:
+    """Tries the import in another process first: with the wrong CANN it can abort, or leave torch half patched."""
+    settings = [os.environ.get(name, "") for name in ("LD_LIBRARY_PATH", "ASCEND_HOME_PATH")]
+    installed = [sys.executable, torch.__version__, origin, os.path.exists(origin) and os.path.getmtime(origin)]
+    passed = cache_dir("ascend") / hashlib.sha256(repr([settings, installed]).encode()).hexdigest()[:24]
+    if passed.exists():
+        return
+    variables = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-P", "-c", "import torch_npu"]
+    try:
+        done = subprocess.run(command, env=os.environ | variables, capture_output=True, timeout=_PROBE_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise Unsupported(f"importing torch-npu took more than {_PROBE_SECONDS} s: {_CANN_HINT}") from None
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip().splitlines()
+        errors = [line for line in said if "Error" in line] or [f"the process ended with code {done.returncode}"]
+        raise Unsupported(f"torch-npu does not import ({errors[0].strip()}): {_CANN_HINT}")
+    with contextlib.suppress(BadInput):  # With a cache that cannot be written, the probe just runs each time.
+        write_text(passed, "")
