@@ -1,0 +1,115 @@
+"""The vendors, and how to tell apart those whose devices are all called `cuda`."""
+
+import os
+import re
+from collections.abc import Callable
+
+import torch
+from attrs import frozen
+
+from opbench import BadInput
+
+_OVERRIDES = ("OPBENCH_VENDOR", "GEMS_VENDOR")
+
+
+@frozen(kw_only=True)
+class Vendor:
+    name: str
+    """The platform's name."""
+    title: str
+    device_type: str
+    package: str | None = None
+    """Adds the device type to torch when it is imported."""
+    visibility: tuple[str, ...] = ()
+    """The variables that hide devices."""
+    device_names: str = "(?!)"
+    """Matches the names of its devices."""
+    is_its_torch: Callable[[], object] = lambda: False
+    has_fp64: bool = False
+    least_cache_bytes: int = 0
+    """Where a larger cache lies behind the L2 that torch reports."""
+    aliases: tuple[str, ...] = ()
+    hint: str = ""
+
+
+# Those of type `cuda` are tried in this order: Hygon's torch, for one, also looks like ROCm's.
+VENDORS = (
+    Vendor(
+        name="iluvatar",
+        title="Iluvatar",
+        device_type="cuda",
+        visibility=("CUDA_VISIBLE_DEVICES", "ILUVATAR_VISIBLE_DEVICES"),
+        device_names="Iluvatar",
+        is_its_torch=lambda: hasattr(torch, "corex") or "corex" in torch.__version__,
+    ),
+    Vendor(
+        name="metax",
+        title="MetaX",
+        device_type="cuda",
+        visibility=("MACA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
+        device_names="MetaX",
+        is_its_torch=lambda: "metax" in torch.__version__,
+        has_fp64=True,
+        aliases=("muxi",),
+    ),
+    Vendor(
+        name="hygon",
+        title="Hygon",
+        device_type="cuda",
+        visibility=("HIP_VISIBLE_DEVICES",),
+        device_names=r"Hygon|DCU|^BW",
+        is_its_torch=lambda: hasattr(torch, "__hcu_version__"),
+        has_fp64=True,
+    ),
+    Vendor(
+        name="rocm",
+        title="AMD",
+        device_type="cuda",
+        visibility=("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+        is_its_torch=lambda: torch.version.hip,
+        has_fp64=True,
+        least_cache_bytes=256 * 2**20,
+        aliases=("amd",),
+    ),
+    Vendor(
+        name="nvidia",
+        title="NVIDIA",
+        device_type="cuda",
+        visibility=("CUDA_VISIBLE_DEVICES",),
+        device_names="NVIDIA|Tesla|Quadro|GeForce|TITAN|GRID|Orin|Xavier",
+        has_fp64=True,
+        hint="times include launch gaps; for kernel_only, install opbench with its `cuda` extra",
+    ),
+    Vendor(
+        name="cuda-compatible",
+        title="another vendor's",
+        device_type="cuda",
+        visibility=("CUDA_VISIBLE_DEVICES",),
+        device_names="",
+        aliases=("kunlunxin", "thead"),
+    ),
+    Vendor(
+        name="mthreads",
+        title="Moore Threads",
+        device_type="musa",
+        package="torch_musa",
+        visibility=("MUSA_VISIBLE_DEVICES",),
+    ),
+    Vendor(
+        name="cambricon", title="Cambricon", device_type="mlu", package="torch_mlu", visibility=("MLU_VISIBLE_DEVICES",)
+    ),
+    Vendor(name="intel", title="Intel", device_type="xpu", visibility=("ZE_AFFINITY_MASK",)),
+    Vendor(name="apple", title="Apple", device_type="mps"),
+)
+
+
+def cuda_vendor(device_name: str) -> Vendor:
+    """Whose device torch calls `cuda`."""
+    candidates = [each for each in VENDORS if each.device_type == "cuda"]
+    named = {name: each for each in candidates for name in (each.name, *each.aliases)}
+    ours, theirs = (os.environ.get(variable, "").strip().lower() for variable in _OVERRIDES)
+    if ours and ours not in named:
+        raise BadInput.unknown(_OVERRIDES[0], ours, named)
+    return named.get(ours or theirs) or next(
+        each for each in candidates if each.is_its_torch() or re.search(each.device_names, device_name, re.IGNORECASE)
+    )
