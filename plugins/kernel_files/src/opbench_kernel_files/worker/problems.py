@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opbench import BadInput, Case, Check, Op, Trial, Work
+from opbench import BadInput, Case, Op, Work
 from opbench_kernel_files.model import OWN_CASES, ProblemSpec, Role
 from opbench_kernel_files.worker import buffers, probing
 from opbench_kernel_files.worker.reference import Reference
@@ -42,8 +42,8 @@ def file_op(
         inputs=lambda case: _grouped(spec, draft(case), case),
         reference=functools.partial(_run_reference, reference) if reference else None,
         work=functools.partial(_work, spec, reference),
-        mutates=("outputs", "scratch"),
-        check=_check_all_but_scratch if reference and "scratch" in spec.buffers.roles.values() else None,
+        mutates="outputs",
+        scratch="scratch",
         presets={OWN_CASES: [{**case, **tolerances} for case in cases]},
         key_aliases=key_aliases(fields.get("params", {})),
         **fields,
@@ -110,10 +110,3 @@ def _work(spec: ProblemSpec, reference: Reference | None, case: Case, groups: di
         seen = probing.infer_roles(run, arguments, written)
         roles |= {name: "inout" if role == "inout" else "out" for name, role in seen.items()}
     return probing.count_work(run, arguments, roles, tf32=tf32)
-
-
-def _check_all_but_scratch(trial: Trial) -> Check:
-    truths = trial.expected()
-    for name, tensor in trial.arguments["scratch"].items():
-        tensor.copy_(truths[f"scratch.{name}"].values)
-    return trial.default_check()
