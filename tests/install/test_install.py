@@ -1,6 +1,7 @@
 """Installs as users do, outside the checkout. Third-party packages are borrowed from this environment, for speed."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 MEMBERS = sorted(
     path.parent for pattern in ("core", "plugins/*", "vendor_*") for path in ROOT.glob(f"{pattern}/pyproject.toml")
 )
-OFFLINE = ("--no-index", "--no-build-isolation")
+OFFLINE = ("--no-index", "--no-build-isolation", "--no-compile")
 
 
 def call(*command, cwd=None):
@@ -33,7 +34,11 @@ class Environment:
         self.folder, self.python = folder, folder / "bin/python"
         [site] = folder.glob("lib/*/site-packages")
         for entry in Path(sysconfig.get_path("purelib")).iterdir():
-            if "opbench" not in entry.name:
+            if "opbench" in entry.name:
+                continue
+            if entry.suffix == ".dist-info":  # uv does not count one that is a link.
+                shutil.copytree(entry, site / entry.name, copy_function=os.symlink)
+            else:
                 (site / entry.name).symlink_to(entry)
 
     def pip(self, *arguments, cwd=None):
@@ -87,7 +92,7 @@ def test_from_a_checkout_and_a_vendor_comes_and_goes_alone(environment, checkout
 def test_from_a_git_url(environment, checkout, installer, tmp_path):
     for command in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m all"):
         call("git", *command.split(), cwd=checkout)
-    url = f"opbench @ git+{checkout.as_uri()}"
+    url = f"git+{checkout.as_uri()}"
     if installer == "pip":
         environment.pip("install", *OFFLINE, url)
     else:
