@@ -58,7 +58,7 @@ def judge(runs):
         old, new = pair[:: (-1) ** number]
         same = [row for row in new.results if row.backend == "same" and row.timing]
         changes = {
-            "unchanged code": same,
+            "unchanged code": new.results,
             "real kernels, times scaled by 1.05": [scaled(row) for row in same if row.op != "gate_spin"],
             "spin kernels made 5% longer": [
                 evolve(row, backend="same", resolved_backend="same") for row in new.results if row.backend == "slower"

@@ -144,7 +144,7 @@ def test_the_roofline_and_where_its_peaks_came_from(page):
 
 
 def test_names_reasons_and_commands_stay_text(page):
-    expect(column(section(page, "Failed or unsupported"), 5)).to_have_text([HOSTILE])
+    expect(column(section(page, "Failures"), 5)).to_have_text([HOSTILE])
     expect(section(page, "Runs")).to_contain_text(f"opbench run {HOSTILE}")
     expect(section(page, HOSTILE).locator(".legendtext").first).to_have_text(HOSTILE)
     assert page.evaluate("[window.owned ?? 0, document.querySelectorAll('img, main a').length]") == [0, 0]

@@ -20,8 +20,17 @@ MINDIE = {
 }
 SLOTS = {"q_len=4096|num_heads=32|dtype=bf16|func=v2": {"MFU": 0.5, "latency(us)": 900.0}}
 TAAC = {
-    "operator": "rms_norm", "rows": 8, "cols": 128, "eps": 1e-6, "device": "cuda", "dtype": "float16", "seed": 42,
-    "steps": 100, "triton_installed": True, "block_rows": None, "backends": ["torch", "triton", "tilelang"],
+    "operator": "rms_norm",
+    "rows": 8,
+    "cols": 128,
+    "eps": 1e-6,
+    "device": "cuda",
+    "dtype": "float16",
+    "seed": 42,
+    "steps": 100,
+    "triton_installed": True,
+    "block_rows": None,
+    "backends": ["torch", "triton", "tilelang"],
     "results": [
         {"backend": "torch", "status": "ok", "step_time_ms_mean": 0.05, "step_time_ms_median": 0.04},
         {"backend": "triton", "status": "ok", "step_time_ms_mean": 0.02, "compile_sec": 1.5, "max_abs_error": 0.01},

@@ -54,3 +54,8 @@ def test_a_workload_with_nothing_to_run_is_an_error(write):
     path = write("gemm.json", '{"cases": [{"arg_type": "default", "dtype": "int8", "dst_dtype": "bfloat16"}]}')
     with pytest.raises(opbench.BadInput, match="none of its cases"):
         opbench.plan(suite=path)
+
+
+def test_a_size_that_a_spreadsheet_grouped_is_not_read_as_a_thousandth(write):
+    with pytest.raises(opbench.BadInput, match=r"sizes.csv:2: '2.000' could be 2000"):
+        opbench.plan(suite=write("sizes.csv", "task_name;M\ngemm;2.000"))

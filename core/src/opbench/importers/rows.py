@@ -11,6 +11,7 @@ from opbench.errors import BadInput, quoted
 from opbench.model.dtypes import dtype_name
 from opbench.model.settings import Settings
 from opbench.store.files import read_text
+from opbench.sweep.values import guess
 
 LARGEST_BYTES = 256 * 2**20
 UNSAID = Settings(scope=None, cache=None, sustain=None, sealed=None, seed=None)
@@ -50,7 +51,7 @@ def figure(record: Mapping[str, Any], key: str) -> float | None:
 
 def case_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments under their own names, with dtypes spelled as opbench stores them where it knows them."""
-    case = dict(arguments)
+    case = {key: guess(key, value) for key, value in arguments.items()}  # Workloads in CSV leave numbers as text.
     for name in [name for name in case if name.endswith("dtype")]:
         with contextlib.suppress(BadInput):
             case[name] = dtype_name(case[name])

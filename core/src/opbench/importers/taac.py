@@ -13,7 +13,7 @@ from opbench.model.result import Result, Status, Timing
 
 _NOT_OF_THE_CASE = {"operator", "device", "backends", "results", "seed", "atol", "rtol", "steps", "warmup_steps"}
 _NOT_OF_THE_CASE |= {"repeats", "block_rows", "block_cols", "torch_threads"}
-_STATUSES: dict[str, Status] = {"ok": "ok", "unsupported": "unsupported"}
+_STATUSES: dict[str, Status] = {"ok": "ok", "error": "error", "unsupported": "unsupported"}
 
 
 def recognises(path: Path) -> bool:
@@ -38,7 +38,8 @@ def _row(summary: Mapping[str, Any], item: Mapping[str, Any]) -> Result:
         for key, value in summary.items()
         if key not in _NOT_OF_THE_CASE and not key.endswith(("_installed", "_available")) and value is not None
     }
-    status = _STATUSES.get(item["status"], "error")
+    if (status := _STATUSES.get(item["status"].strip().lower())) is None:
+        raise BadInput.unknown("status", item["status"], _STATUSES)
     mean_ms = figure(item, "step_time_ms_mean") or figure(item, "step_time_ms")
     if status == "ok" and not mean_ms:
         raise ValueError(f"{item['backend']} is ok but has no step_time_ms")

@@ -14,7 +14,6 @@ from opbench.model.codec import from_data, plain, to_data
 from opbench.model.device import ANY_DTYPE
 from opbench.model.result import Result, Timing, Work
 from opbench.store.files import read_text
-from opbench.sweep.values import guess
 
 _LATENCY = "latency(us)"
 _NOT_OF_THE_CASE = ("arg_type", "peak_flops", "peak_bw", "timeout", "seed", "func")
@@ -71,8 +70,7 @@ def _row(
 ) -> Result:
     latency, peak_flops, seed = figure(targets, _LATENCY), figure(arguments, "peak_flops"), figure(arguments, "seed")
     counts = [figure(targets, key) for key in ("calc_flops", "read_bytes(B)", "write_bytes(B)")]
-    # Workloads in CSV form leave their numbers as text.
-    case = case_of({key: guess(key, value) for key, value in arguments.items() if key not in _NOT_OF_THE_CASE})
+    case = case_of({key: value for key, value in arguments.items() if key not in _NOT_OF_THE_CASE})
     path = targets.get("executed_path")
     row = Result(
         op=op,

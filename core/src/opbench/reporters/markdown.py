@@ -10,7 +10,7 @@ from opbench.model.flags import FLAGS
 from opbench.model.result import Result
 from opbench.reporters.markup import escape, table
 from opbench.reporters.naming import backend_name, case_keys, shared_keys, without
-from opbench.reporters.overview import failure_table, peak_table, run_table, saving_table
+from opbench.reporters.overview import Overview, overviews
 from opbench.reporters.text import format_case, format_time
 from opbench.store.files import write_text
 
@@ -25,9 +25,8 @@ def _blocks(report: Report) -> Iterator[str]:
     counts = ", ".join(f"{count:,} {status}" for status, count in Counter(row.status for row in report).most_common())
     yield "# opbench report"
     yield f"{counts or 'No rows'}. ★ is a case's fastest correct backend; ± is half the 95% interval of the median."
-    for overview in (saving_table(report), failure_table(report)):
-        if overview.rows:
-            yield from (f"## {overview.title}", table(overview.header, overview.rows, figures=overview.figures))
+    tables = overviews(report)
+    yield from _overview_blocks(tables["savings"], tables["failures"])
     cases: dict[str, list[Result]] = {op: [] for op in report.by_op}
     winners = set()
     for standing in report.standings:
@@ -38,7 +37,11 @@ def _blocks(report: Report) -> Iterator[str]:
         yield from _op_blocks(op, rows, winners)
     if flags := sorted({flag for row in report for flag in row.flags if flag in FLAGS}):
         yield from ("## Flags", "\n".join(f"- `{flag}`: {FLAGS[flag]}" for flag in flags))
-    for overview in (peak_table(report), run_table(report)):
+    yield from _overview_blocks(tables["unsupported"], tables["peaks"], tables["runs"])
+
+
+def _overview_blocks(*tables: Overview) -> Iterator[str]:
+    for overview in tables:
         if overview.rows:
             yield from (f"## {overview.title}", table(overview.header, overview.rows, figures=overview.figures))
 

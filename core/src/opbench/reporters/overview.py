@@ -1,15 +1,14 @@
 """Small tables of text that every kind of report shows."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opbench.analysis.report import Report
 from opbench.model.floor import peak_dtype, peak_tflops
 from opbench.model.result import Result
 from opbench.reporters.naming import backend_name, case_keys, shared_keys, without
-from opbench.reporters.text import format_case, format_time
-
-_CASES_NAMED = 3
+from opbench.reporters.text import format_case, format_time, format_value
 
 
 class Overview(NamedTuple):
@@ -21,9 +20,14 @@ class Overview(NamedTuple):
 
 
 def overviews(report: Report) -> dict[str, Overview]:
-    """The `savings`, `failures`, `peaks` and `runs` of a report as tables of text."""
-    tables = {"savings": saving_table, "failures": failure_table, "peaks": peak_table, "runs": run_table}
-    return {name: make(report) for name, make in tables.items()}
+    """The `savings`, `failures`, `unsupported`, `peaks` and `runs` of a report as tables of text."""
+    return {
+        "savings": saving_table(report),
+        "failures": _reason_table("Failures", [row for row in report if row.failed], report),
+        "unsupported": _reason_table("Unsupported", [row for row in report if row.status == "unsupported"], report),
+        "peaks": _peak_table(report),
+        "runs": _run_table(report),
+    }
 
 
 def saving_table(report: Report) -> Overview:
@@ -51,20 +55,19 @@ def saving_table(report: Report) -> Overview:
     return overview
 
 
-def failure_table(report: Report) -> Overview:
+def _reason_table(title: str, rows: Sequence[Result], report: Report) -> Overview:
     alike: dict[tuple[str, str, str, str], list[Result]] = defaultdict(list)
-    for row in sorted((row for row in report if row.status != "ok"), key=lambda row: not row.failed):
+    for row in rows:
         alike[row.status, row.op, backend_name(row), row.reason or ""].append(row)
     shared = {op: shared_keys([case_keys(row) for row in report.by_op[op]]) for op in {key[1] for key in alike}}
     lines = []
-    for (status, op, backend, reason), rows in alike.items():
-        named = [format_case(without(case_keys(row), shared[op]) or row.case) for row in rows[:_CASES_NAMED]]
-        more = [f"and {len(rows) - _CASES_NAMED:,} more"] if len(rows) > _CASES_NAMED else []
-        lines.append([status, op, backend, "; ".join(named + more), reason])
-    return Overview("Failed or unsupported", ("status", "op", "backend", "cases", "reason"), lines)
+    for (status, op, backend, reason), (first, *others) in alike.items():
+        case = format_case(without(case_keys(first), shared[op]) or first.case)
+        lines.append([status, op, backend, f"{case}, and {len(others):,} more" if others else case, reason])
+    return Overview(title, ("status", "op", "backend", "cases", "reason"), lines)
 
 
-def peak_table(report: Report) -> Overview:
+def _peak_table(report: Report) -> Overview:
     used: dict[tuple[str, str, float, str, str], dict[str, None]] = defaultdict(dict)
     for row in report:
         peaks, device = report.peaks(row), row.device or "not recorded"
@@ -80,13 +83,17 @@ def peak_table(report: Report) -> Overview:
     return Overview("Peaks", ("device", "of", "peak", "where it came from", "for"), lines, ("peak",))
 
 
-def run_table(report: Report) -> Overview:
+def _listed(values: Mapping[str, object]) -> str:
+    return ", ".join(f"{name} {format_value(value)}" for name, value in values.items())
+
+
+def _run_table(report: Report) -> Overview:
     lines = []
     for run in report.runs:
         info = run.info
         commands = [each.command for each in (info, *info.resumed) if each.command]
         environments = dict.fromkeys(
-            f"{each.device.name}: {', '.join(f'{name} {version}' for name, version in each.versions.items())}"
+            f"{each.device.name}: {_listed(each.versions)}" + (f"\n{_listed(each.precision)}" if each.precision else "")
             for each in info.environments
         )
         when, commit = info.started or "", info.git_commit or ""

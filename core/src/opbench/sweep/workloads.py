@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from opbench.errors import BadInput
 from opbench.logs import log
 from opbench.model.dtypes import dtype_name
-from opbench.store.tables import read_table
+from opbench.store.tables import read_number, read_table
 from opbench.sweep import values
 
 _MARK = "arg_type"
@@ -18,6 +19,7 @@ _OP_COLUMN = "task_name"
 _OTHER_DTYPES = ("dst_dtype", "cache_dtype", "qk_compute_dtype", "pv_compute_dtype")
 _SCORE_ROWS = ("batch_size", "head_num", "q_seq_len")
 _TRANSLATED = {*_OTHER_DTYPES, "add_residual", "kv_seq_len"}
+_FORMATTED_NUMBER = re.compile(r"\d+([.,\s]\d+)+")
 _MOST_CASES = 100_000
 
 
@@ -29,7 +31,10 @@ def read_csv_workload(path: Path) -> dict[str, list[dict[str, str]]]:
     """Templates by op, from a file with a case in each row."""
     ops: dict[str, list[dict[str, str]]] = {}
     for line, cells in read_table(path, _OP_COLUMN):
-        case = {name: cell for name, cell in cells.items() if name and cell}
+        try:
+            case = {name: _unformatted(cell) for name, cell in cells.items() if name and cell}
+        except ValueError as error:
+            raise BadInput(f"{path}:{line}: {error}") from None
         if not (column := next((name for name in case if name.lower() == _OP_COLUMN), None)):
             raise BadInput(f"{path}:{line}: {_OP_COLUMN} is empty")
         ops.setdefault(case.pop(column), []).append(case)
@@ -53,6 +58,10 @@ def translated(ops: Mapping[str, Any], path: Path) -> dict[str, Any]:
     if left_out and not any(plain.values()):
         raise BadInput("none of its cases can be run")
     return {op: given for op, given in plain.items() if given != [] or ops[op] == []}
+
+
+def _unformatted(cell: str) -> str:
+    return str(read_number(cell)) if _FORMATTED_NUMBER.fullmatch(cell) else cell
 
 
 def _is_theirs(template: Any) -> bool:

@@ -33,7 +33,12 @@ def content(report: Report) -> dict[str, Any]:
         "cases": list(cases),
         "ops": [{"name": op, "axis": _axis(each), "count": len(each)} for op, each in report.by_op.items()],
         "standings": [
-            [numbers[id(each.rows[0])], [numbers[id(row)] for row in each.ranked[:2]], each.tied]
+            [
+                numbers[id(each.rows[0])],
+                [numbers[id(row)] for row in each.ranked[:2]],
+                each.tied,
+                _why_no_winner(each.rows),
+            ]
             for each in report.standings
         ],
         "tables": {name: table._asdict() for name, table in overviews(report).items()},
@@ -59,6 +64,15 @@ def _fields(row: Result, report: Report) -> list[Any]:
     is_baseline = row.backend == row.baseline and row.candidate is None
     names = (timing and timing.timer, ", ".join(row.flags))
     return [backend_name(row), row.status, row.correct, is_baseline, *names, *map(_short, figures)]
+
+
+def _why_no_winner(rows: Sequence[Result]) -> str:
+    """For a case that has none."""
+    if any(row.failed for row in rows):
+        return "failed"
+    if all(row.status == "unsupported" for row in rows):
+        return "unsupported"
+    return "not timed" if any(row.correct for row in rows) else "unchecked"
 
 
 def _axis(rows: Sequence[Result]) -> str | None:

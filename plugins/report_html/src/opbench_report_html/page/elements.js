@@ -28,8 +28,9 @@ const PALETTE = ["#2563c9", "#e07b1a", "#14936a", "#c8378b", "#7a52c7", "#0e9bb5
 const BASELINE_COLOUR = "#6b7686";
 
 // A backend keeps one colour throughout the page.
+const timedCount = (some) => some.filter((row) => row.us !== null).length;
 const colours = new Map();
-for (const [backend, own] of [...groupBy(rows, (row) => row.backend)].sort((a, b) => b[1].length - a[1].length)) {
+for (const [backend, own] of [...groupBy(rows, (row) => row.backend)].sort((a, b) => timedCount(b[1]) - timedCount(a[1]))) {
   const taken = [...colours.values()];
   const grey = own[0].isBaseline && !taken.includes(BASELINE_COLOUR);
   const count = taken.length - taken.includes(BASELINE_COLOUR);

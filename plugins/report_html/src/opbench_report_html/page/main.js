@@ -10,6 +10,7 @@ addTextSection("savings", {}, "Estimated from each call's measured time and how 
 addSection("summary", "Fastest backends", (section) => section.append(card(summaryTable())));
 addTextSection("failures", { reason: "code" });
 content.ops.forEach((op, index) => addSection(`op-${index}`, op.name, (section) => fillOp(section, op), { lazy: true }));
+addTextSection("unsupported", { status: "faint" });
 addSection("rows", "All rows", (section) => {
   const named = [{ title: "op", of: (row) => row.op.name }, { title: "case", of: caseText }, backendColumn];
   const flags = Object.entries(content.flags).map(([flag, meaning]) => note(`${flag}: ${meaning}.`));

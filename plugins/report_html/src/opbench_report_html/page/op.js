@@ -5,6 +5,7 @@ const CASES_AT_FIRST = 12;
 const MOST_SERIES = 40;
 const MOST_CASES = 40;
 const MOST_CHOICES = 200;
+const LINEAR_RANGE = 20;
 const ALL = Symbol("all");
 
 function fillOp(section, op) {
@@ -13,7 +14,7 @@ function fillOp(section, op) {
   const view = { axis: null, curves: null, fixed: new Map(), measure: usualMeasure(offered, timed) };
   const [controls, body] = [element("div", { className: "controls" }), element("div")];
   const timers = distinct(timed.map((row) => row.timer)).join(", ");
-  section.append(note(keysText(op.shared) + (timers ? ` timer=${timers}` : "")), controls, body);
+  section.append(note(keysText(op.shared) + (timers ? ` timer=${timers}` : "; no row was timed")), controls, body);
 
   const keysOf = (row) => (view.axis ? view.curves.get(row.keys).keys : row.keys);
   const onAxis = () => op.rows.filter((row) => !view.axis || row.keys.has(view.axis));
@@ -120,11 +121,13 @@ function caseChart(chosen, what) {
   const order = all.slice(0, MOST_CASES);
   const some = chosen.filter((row) => what.of(row) !== null && order.includes(row.keys));
   const backends = groupBy(some, (row) => row.backend);
+  // A bar's length means nothing on a logarithmic axis, so times that need one are points.
+  const logarithmic = what === latency && Math.max(...some.map(what.of)) > LINEAR_RANGE * Math.min(...some.map(what.of));
+  const xaxis = what === latency && !logarithmic ? { title: { text: "µs" } } : measureAxis(what, some);
   const traces = [...backends].map(([backend, own], index) => {
     const color = colours.get(backend);
     const place = (row) => order.indexOf(row.keys) + (0.8 * (index + 0.5)) / backends.size - 0.4;
-    // A bar's length means nothing on a logarithmic axis.
-    const style = what === latency ? { mode: "markers", marker: { color, size: 9 } } : { type: "bar", orientation: "h", width: 0.72 / backends.size, marker: { color } };
+    const style = logarithmic ? { mode: "markers", marker: { color, size: 9 } } : { type: "bar", orientation: "h", width: 0.72 / backends.size, marker: { color } };
     return trace(backend, own, what.of, place, { ...style, error_x: errorBars(own, what, "#1b2330") });
   });
   const label = (keys) => inert(keysText(keys, shared)).replace(/(.{22,}?) /g, "$1<br>");
@@ -132,7 +135,7 @@ function caseChart(chosen, what) {
   const shapes = order.slice(1).map((_, index) => ({ ...unitLine("y"), y0: index + 0.5, y1: index + 0.5, line: { color: GRID, width: 1 } }));
   const height = 70 + order.length * Math.max(46, 13 * backends.size);
   const more = all.length > order.length ? ` The first ${order.length} of ${formats.count(all.length)} cases.` : "";
-  return chart(chartTitle(what), chartCaption(what, some) + more, traces, { xaxis: measureAxis(what, some), yaxis, shapes, height, barmode: "overlay" });
+  return chart(chartTitle(what), chartCaption(what, some) + more, traces, { xaxis, yaxis, shapes, height, barmode: "overlay" });
 }
 
 function sparsityChart(timed) {

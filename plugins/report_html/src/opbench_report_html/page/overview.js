@@ -2,11 +2,12 @@
 
 const MOST_OPS_CHARTED = 20;
 
-const standings = content.standings.map(([first, ranked, tied]) => ({
+const standings = content.standings.map(([first, ranked, tied, whyNone]) => ({
   row: rows[ranked[0] ?? first],
   fastest: rows[ranked[0]],
   second: rows[ranked[1]],
   tied,
+  none: `none: ${whyNone}`,
 }));
 
 function counted(count, noun) {
@@ -99,21 +100,20 @@ function roofline(some, title) {
 function summaryTable() {
   const ofFastest = (what) => ({ ...measureColumn(what), of: (each) => each.fastest && what.of(each.fastest) });
   const behind = (each) => (each.tied ? "within noise" : `+${(100 * (each.second.us / each.fastest.us - 1)).toFixed(1)}%`);
-  const none = "none checked, correct and timed";
   return table(
     [
       { title: "op", of: (each) => each.row.op.name },
       { title: "case", of: (each) => caseText(each.row) },
       {
         title: "fastest correct",
-        of: (each) => each.fastest?.backend ?? none,
-        show: (each) => (each.fastest ? backendLabel(each.fastest.backend) : element("span", { className: "faint" }, none)),
+        of: (each) => each.fastest?.backend ?? each.none,
+        show: (each) => (each.fastest ? backendLabel(each.fastest.backend) : element("span", { className: "faint" }, each.none)),
       },
       ...[latency, ...["speedup", "dense_speedup", "mfu", "mbu"].map(measure)].map(ofFastest),
       { title: "next", className: "faint", of: (each) => each.second && `${each.second.backend}, ${behind(each)}` },
       { title: "flags", className: "faint", of: (each) => each.fastest?.flags },
     ],
-    standings,
+    standings.toSorted((a, b) => !a.fastest - !b.fastest),
     15,
   );
 }

@@ -50,9 +50,12 @@ function keysText(keys, without = new Map()) {
 
 const CONDITIONS = new Set(["mode", "device", "scope", "cache"]);
 
-// What tells a row's case from the op's others, or all its parameters if it is the only one.
+// What tells a row's case from the op's others; and if the op has only one shape, that too.
 function caseText(row) {
-  return keysText(row.keys, row.op.shared) || keysText(row.keys, CONDITIONS);
+  row.op.unsaid ??= [...row.keys.keys()].every((name) => row.op.shared.has(name) || CONDITIONS.has(name))
+    ? new Set([...row.op.shared.keys()].filter((name) => CONDITIONS.has(name)))
+    : row.op.shared;
+  return keysText(row.keys, row.op.unsaid);
 }
 
 const collator = new Intl.Collator("en", { numeric: true });

@@ -22,9 +22,9 @@ function readingsOf(keys, axis) {
   });
 }
 
-// With no axis, a series is all of a backend's rows under the same conditions.
+// With no axis, a series is all of a backend's rows on one device, in one scope and cache state.
 function seriesOf(some, curves, axis) {
-  const conditions = (row) => new Map([...row.keys].filter(([name]) => CONDITIONS.has(name)));
+  const conditions = (row) => new Map([...row.keys].filter(([name]) => CONDITIONS.has(name) && name !== "mode"));
   const keysOf = (row) => (axis ? curves.get(row.keys).keys : conditions(row));
   const shapeOf = (row) => (axis ? curves.get(row.keys).id : keysText(conditions(row)));
   const shared = some.length ? sharedKeys(some.map((row) => ({ keys: keysOf(row) }))) : new Map();
