@@ -23,7 +23,7 @@ def _waiting_run(tmp_path_factory):
     (home / "golden.py").write_text(GOLDEN)
     words = ["accept", path, "--backend", "mine", "--plugin", plugin(home, "neg", "-self"), "--out", home / "run"]
     with pytest.raises(SystemExit):
-        main([*map(str, words), *QUICK])
+        main([*map(str, words), "--device", "cpu", *QUICK])
     return Stored(path, Plan.read(path), home / "run")
 
 
@@ -50,13 +50,13 @@ def judge_again(cli, stored):
 def accept(cli, tmp_path):
     """Runs a spec on the backend `mine`, which returns `body`, and gives `acceptance.json`."""
 
-    def invoke(document, body=None, *words, arguments="self", golden=None, backend="mine", out="out"):
+    def invoke(document, body=None, *words, arguments="self", golden=None, backend="mine", out="out", device="cpu"):
         path = save(tmp_path / "op.spec.json", document)
         if golden:
             (tmp_path / "golden.py").write_text(golden)
         if body:
             words = ("--plugin", plugin(tmp_path, Plan.read(path).spec.name, body, arguments), *words)
-        outcome = cli("accept", path, "--backend", backend, "--out", out, *QUICK, *words)
+        outcome = cli("accept", path, "--backend", backend, "--device", device, "--out", out, *QUICK, *words)
         assert outcome.code != 2, outcome.stderr
         verdict = verdict_in(tmp_path / out)
         assert outcome.code == verdict["exit_code"]

@@ -3,8 +3,7 @@
 import pytest
 
 import opbench
-from opbench_acceptance.worker.aclnn import arguments
-from support.acceptance import EXAMPLES, GOLDEN, QUICK, attr, outcomes, plan_of, spec, tensor, verdict_in
+from support.acceptance import EXAMPLES, GOLDEN, QUICK, attr, outcomes, spec, tensor, verdict_in
 
 OUT = tensor("out", "out", ["<from_input>"])
 ANY_RATIO = {"target_ratio": 1e-6, "case_selection": {"include_precision_tags": ["bndhi"]}}
@@ -48,11 +47,25 @@ def test_the_spec_decides_and_the_report_warns_where_opbench_would_fail(accept, 
     assert "own check would fail" in (tmp_path / "out" / "acceptance.md").read_text()
 
 
-def test_a_wrong_dtype_and_an_unwritten_output_fail(accept):
-    verdict = accept(
-        spec(), "-self.double() if self.ndim == 3 else torch.empty_like(self) if self.ndim == 2 else -self"
+def test_a_wrong_dtype_an_unwritten_output_and_an_array_fail(accept):
+    body = "-self.double() if self.ndim == 3 else torch.empty_like(self) if self.ndim == 2 else -self"
+    verdict = accept(spec(), f"(-self).numpy() if self.shape == (1,) else {body}")
+    assert {kind for kind, each in outcomes(verdict).items() if each == "fail"} == {"scalar", "bndlo", "bndhi", "wl0"}
+    assert verdict["state"] == "FAILED_PRECISION"
+
+
+def test_every_kind_of_dtype_and_several_outputs(accept):
+    dtypes = ["float64", "hfloat32", "fp8", "float8_e5m2", "complex64", "uint8", "uint32", "int64", "bool"]
+    params = [tensor("x", dtype=dtypes, noncontiguous=True), OUT, tensor("size", "out", ["int64"])]
+    golden = "def golden_fn(inputs, attrs):\n    return inputs[0], inputs[0].size\n"
+    document = spec("Copy", params=params, verify_mode="exact", precision={"golden_cost_budget": 64})
+    verdict = accept(document, "(x.clone(), torch.tensor(x.numel()))", arguments="x", golden=golden)
+    assert (verdict["state"], set(outcomes(verdict).values()), list(verdict["coverage"])[2]) == (
+        "PASSED",
+        {"pass"},
+        "float8_e4m3fn",
     )
-    assert {kind for kind, each in outcomes(verdict).items() if each != "pass"} == {"bndlo", "bndhi", "wl0"}
+    assert not any(row["precision"]["own_check"] for row in verdict["cases"])
 
 
 @pytest.mark.parametrize(("shift", "state"), [(0, "PASSED"), (99, "FAILED_PRECISION")])
@@ -127,7 +140,7 @@ def test_baselines_that_the_spec_spells_out(accept, perf, words, state):
 
 def test_the_cpu_example(cli, tmp_path):
     folder = EXAMPLES / "softsign"
-    cli("accept", folder / "spec.json", "--backend", folder / "kernel.py", "--out", "out", *QUICK)
+    cli("accept", folder / "spec.json", "--backend", folder / "kernel.py", "--device", "cpu", "--out", "out", *QUICK)
     verdict = verdict_in(tmp_path / "out")
     assert (verdict["gate"]["passed"], verdict["precision_verdict"]) == (True, "pass")
     assert all(outcomes(verdict, "performance", "ratio").values())
@@ -150,11 +163,3 @@ def test_a_delivery_s_own_reference_does_not_displace_torch_s(accept, write):
     )
     verdict = accept(spec("Sinc"), None, "--plugin", delivery)
     assert (verdict["state"], verdict["golden"]["origin"]) == ("FAILED_PRECISION", "torch.sinc")
-
-
-def test_aclnn_arguments_follow_the_spec(tmp_path):
-    params = [tensor("self"), attr("size", [2, 2]), attr("eps", 1, "float"), attr("dim", None), tensor("out", "out")]
-    variants = [{"when": {"attr": "dim", "is_null": True}, "active_attrs": ["size", "eps"]}]
-    read = plan_of(tmp_path, spec(params=params, call_variants=variants)).spec
-    assert [each["type"] for each in arguments(read, {"dim": 0})] == ["tensor", "int_array", "float", "int64", "out"]
-    assert [each["name"] for each in arguments(read, {"dim": None})] == ["self", "size", "eps", "out"]

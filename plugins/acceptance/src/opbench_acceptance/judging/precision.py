@@ -1,5 +1,6 @@
 """Each case's precision, worked out again from the tensors that the run stored."""
 
+import pickle
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,11 @@ def _scored(plan: Plan, case: SpecCase, row: Result, folder: Path) -> PrecisionR
     # Imported here, so that listing cases and refusing bad input do not wait for torch.
     from opbench_acceptance.judging.scoring import score_case
 
-    results, truths = (_stored(folder / row.extra["saved"][part]["path"]) for part in ("outputs", "truths"))
+    try:
+        results, truths = (_stored(folder / row.extra["saved"][part]["path"]) for part in ("outputs", "truths"))
+    except (pickle.UnpicklingError, RuntimeError):  # The call returned something other than tensors.
+        outcome: CaseOutcome = "fail" if row.status == "mismatch" else "missing"
+        return PrecisionRow(verdict=outcome, status=row.status, reason=row.reason or "its outputs cannot be read")
     scores = score_case(plan.spec, case, results, truths)
     verdict = "fail" if row.status == "mismatch" else worst(each.verdict for each in scores)
     reasons = [f"{each.name}: {each.reason}" for each in scores if each.verdict == verdict and each.reason]

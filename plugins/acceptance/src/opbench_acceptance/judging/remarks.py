@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from opbench_acceptance.judging.records import CaseRow, Risk
+from opbench_acceptance.protocol import GOLDEN_FILE
 from opbench_acceptance.spec.authority import SNAPSHOT_FILE, Tier
 from opbench_acceptance.spec.document import Spec
 from opbench_acceptance.spec.standards import BEHAVIORAL
@@ -47,7 +48,7 @@ def risks(platform: str | None, rows: Sequence[CaseRow], tier: Tier) -> Iterator
         yield Risk("timed_elsewhere", f"precision was checked on {platform}, and the times are from {elsewhere.pop()}")
 
 
-def warnings(spec: Spec, rows: Sequence[CaseRow], snapshot: bytes | None) -> Iterator[str]:
+def warnings(spec: Spec, rows: Sequence[CaseRow], snapshot: bytes | None, truth: str | None) -> Iterator[str]:
     precision = {row.case_id: row.precision for row in rows if row.precision}
     standard = spec.precision.deciding.standard
     if standard == BEHAVIORAL:
@@ -66,5 +67,8 @@ def warnings(spec: Spec, rows: Sequence[CaseRow], snapshot: bytes | None) -> Ite
         yield f"a supplied time has no interval, so there may be more noise than is shown, in {some(bare)}"
     if any(None in (each and each.cache for each in sides) for sides in compared.values()):
         yield "a supplied time does not say whether its cache was cold; a warm one makes small cases faster"
+    described = spec.golden and (spec.golden.source, spec.golden.method_kind) != ("single_api", "torch_cpu")
+    if described and truth not in (None, GOLDEN_FILE):
+        yield f"there is no {GOLDEN_FILE}, so the truth is {truth}, which may not be what the golden block describes"
     if spec.perf and spec.perf.authorization and snapshot is None:
         yield f"perf.measure_only_authorization is taken on trust, since there is no {SNAPSHOT_FILE} beside the spec"

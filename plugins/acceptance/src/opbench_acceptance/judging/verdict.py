@@ -98,7 +98,7 @@ def judge(evidence: Evidence) -> Verdict:
         perf=_summary(evidence, rows),
         risks=risks,
         gaps=tuple(gap.text for gap in spec.gaps),
-        warnings=(*remarks.warnings(spec, rows, evidence.snapshot), *evidence.warnings, *plan.notes),
+        warnings=(*remarks.warnings(spec, rows, evidence.snapshot, evidence.truth), *evidence.warnings, *plan.notes),
         figure=drawn[0] if drawn else None,
         coverage=coverage(plan, undefined),
         cases=tuple(rows),

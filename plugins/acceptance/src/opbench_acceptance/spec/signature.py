@@ -198,7 +198,7 @@ def _combinations(matrix: Field, defaults: Attrs, dtypes: dict[str, str]) -> tup
         if rows:
             axes.append(list({json.dumps(value := row.get(name, default)): value for row in rows}.values()))
         elif isinstance(default, bool) or dtypes[name] == "bool":
-            axes.append([False, True])
+            axes.append([bool(default), not default])
         else:
             axes.append([default])
     if (count := math.prod(map(len, axes))) > _MOST_COMBINATIONS:

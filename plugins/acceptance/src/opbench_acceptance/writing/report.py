@@ -60,7 +60,7 @@ def _facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
         if perf.target_ratio is not None:
             text += f"; target {perf.target_ratio:g} against {perf.origin or perf.baseline}"
         if ratios := [row.performance.ratio for row in verdict.cases if row.performance and row.performance.ratio]:
-            text += f"; ratios from {min(ratios):.3f} to {max(ratios):.3f}"
+            text += f"; ratios from {min(ratios):#.4g} to {max(ratios):#.4g}"
         yield "performance", text
     if signed := verdict.sign_off:
         yield (
@@ -97,7 +97,7 @@ def _performance(verdict: Verdict, timed: Sequence[tuple[CaseRow, PerfRow]]) -> 
         if row.ratio:
             groups[case.dtype, case.size_class].append(row.ratio)
     if groups:
-        medians = ([*key, str(len(each)), f"{median(each):.3f}", f"{min(each):.3f}"] for key, each in groups.items())
+        medians = ([*key, str(len(each)), f"{median(each):#.4g}", f"{min(each):#.4g}"] for key, each in groups.items())
         yield _table([["dtype", "size", "cases", "median ratio", "lowest ratio"], *medians])
     cells = [["case", "candidate", "baseline", "ratio", "status", "remarks"]]
     for case, row in timed:
@@ -132,8 +132,8 @@ def _precision(row: CaseRow) -> list[str]:
 def _ratio(row: PerfRow) -> str:
     if row.ratio is None:
         return "–"
-    interval = "no interval" if row.ratio_low is None else f"{row.ratio_low:.3f} to {row.ratio_high:.3f}"
-    return f"{row.ratio:.3f} ({interval})"
+    interval = "no interval" if row.ratio_low is None else f"{row.ratio_low:#.4g} to {row.ratio_high:#.4g}"
+    return f"{row.ratio:#.4g} ({interval})"
 
 
 def _counts(counts: Iterable[tuple[str, int]]) -> str:
