@@ -68,14 +68,14 @@ def _triple(write, tmp_path, monkeypatch):
     monkeypatch.setattr(locks, "_reserved", {})
 
 
-def run(device, cases):
-    keys = {"n": list(range(cases)), "cache": "warm", "repeat": 2, "peak_flops": 1, "peak_bw": 1}
+def run(device, cases, rounds=1):
+    keys = {"n": list(range(cases)), "cache": "warm", "repeat": 2, "rounds": rounds, "peak_flops": 1, "peak_bw": 1}
     return opbench.run("twice", backend="a,b", device=device, keys=keys, plugin=os.environ["TWICE"])
 
 
 def test_devices_share_one_queue_and_a_cases_backends_stay_together():
     devices = defaultdict(set)
-    for row in (rows := run("cpu:0,cpu:2", 12)):
+    for row in (rows := run("cpu:0,cpu:2", 12, rounds=2)):
         devices[row.case["n"]].add(row.extra["device"])
     assert (len(rows), {len(each) for each in devices.values()}) == (24, {1})
     assert set.union(*devices.values()) == {"cpu:0", "cpu:2"}

@@ -134,6 +134,8 @@ def _verdict(low: float, high: float, threshold: float, gauge: Gauge) -> Verdict
 
 
 def _caveats(before: Result, after: Result) -> Iterator[str]:
+    if before.time and (before.time, before.time_us) == (after.time, after.time_us):
+        yield "one measurement is on both sides"
     if unknown := [name for name, value in _conditions(after).items() if value is None]:
         yield f"rests on what neither row records: {', '.join(unknown)}"
     if any(row.timing and row.timing.ci_low_us is None and not row.timing.samples_us for row in (before, after)):

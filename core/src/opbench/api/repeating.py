@@ -16,6 +16,8 @@ from opbench.model.device import Device
 from opbench.model.job import Job
 from opbench.model.keys import identity, job_key
 from opbench.model.result import Result
+from opbench.model.settings import MODES
+from opbench.runner.client import Worker
 from opbench.store.baselines import load_baseline
 from opbench.sweep.devices import choose_devices, device_names
 from opbench.sweep.expansion import expand
@@ -58,7 +60,7 @@ def plan_like(
     models = choose_devices(found, device_names(device) or _one_of_each_model(found, same_model))
     if absent := sorted(map(str, recorded - {devices[0].name for devices in models})):
         log.warning(f"{like} was measured on {', '.join(absent)}, so those rows will not be comparable with this run")
-    jobs = (job for row in rows for job in _jobs(row, found, models, overrides))
+    jobs = (job for row, op in _with_ops(rows, found) for job in _jobs(row, op, models, overrides))
     return list({job_key(job): job for job in jobs}.values())
 
 
@@ -91,14 +93,27 @@ def _one_of_each_model(found: Catalogue, ids: Sequence[str]) -> list[str]:
     return [] if first.keys() <= {found.devices[0].name} else list(first.values())
 
 
-def _jobs(row: Result, found: Catalogue, models: Sequence[tuple[Device, ...]], overrides: Grid) -> Iterator[Job]:
+def _with_ops(rows: Sequence[Result], found: Catalogue) -> Iterator[tuple[Result, OpInfo]]:
+    """Each row with its op, or with a stand-in whose jobs say why they cannot run."""
+    installed = {op.name: op for op in found.ops}
+    resolved = {}
+    with Worker() as worker:
+        for op in map(installed.__getitem__, installed.keys() & {row.op for row in rows}):
+            dtype = {"dtype": op.dtypes[0]} if op.dtypes else {}
+            cases = [{**op.params, **dtype, **row.case} for row in rows if row.op == op.name]
+            sources = [op.source] if op.source else []
+            resolved[op.name] = iter(worker.ask("resolve", sources=sources, op=op.name, cases=cases))
+    for row in rows:
+        # Another op of that name would run its own default case under this row's.
+        if row.op in resolved and next(resolved[row.op]) == row.case:
+            yield row, installed[row.op]
+        else:
+            hint = f"no {row.op} with these parameters is known here; install its pack, or give its file to --plugin"
+            yield row, OpInfo(name=row.op, plugin="", modes=MODES, install_hints={row.backend: hint})
+
+
+def _jobs(row: Result, op: OpInfo, models: Sequence[tuple[Device, ...]], overrides: Grid) -> Iterator[Job]:
     assert row.mode
-    op = next((each for each in found.ops if each.name == row.op), None) or OpInfo(
-        name=row.op,
-        plugin="",
-        modes=(row.mode,),
-        install_hints={row.backend: f"no op {row.op} is known here; install its pack, or give its file to --plugin"},
-    )
     known = (each for each in op.backends if (each.name, each.candidate) == (row.backend, row.candidate))
     backend = next(known, row.backend)
     settings = asdict(row.settings) | {"save": None} | ({"scope": None} if "scope_fallback" in row.flags else {})

@@ -1,5 +1,6 @@
 """The executor that runs jobs on this machine: a lane for each device, fed from one queue."""
 
+import math
 import queue
 import threading
 from collections import defaultdict, deque
@@ -28,7 +29,9 @@ def run_locally(groups: Sequence[Sequence[Job]], folder: Path | None = None) -> 
         if all(job.unsupported for job in group):
             yield [job.result(status="unsupported", reason=job.unsupported) for job in group]
         else:
-            _enqueue(waiting[group[0].device_ids], group)
+            # Each device gets a batch, even in a small sweep.
+            size = min(_GROUPS_A_BATCH, math.ceil(len(groups) / len(group[0].device_ids)))
+            _enqueue(waiting[group[0].device_ids], group, size)
     events: queue.SimpleQueue[Event | BaseException | None] = queue.SimpleQueue()
     lanes = []
     ended = threading.Event()
@@ -51,9 +54,9 @@ def run_locally(groups: Sequence[Sequence[Job]], folder: Path | None = None) -> 
             lane.stop()
 
 
-def _enqueue(batches: deque[Batch], group: Sequence[Job]) -> None:
+def _enqueue(batches: deque[Batch], group: Sequence[Job], size: int) -> None:
     rounds = group[0].settings.rounds
-    if rounds > 1 and batches and len(batches[-1]) < _GROUPS_A_BATCH and batches[-1][0][0].settings.rounds == rounds:
+    if rounds > 1 and batches and len(batches[-1]) < size and batches[-1][0][0].settings.rounds == rounds:
         batches[-1].append(group)
     else:
         batches.append([group])
