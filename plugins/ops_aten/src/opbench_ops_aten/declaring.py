@@ -74,7 +74,8 @@ def aten(
 ) -> Op:
     """`variants` are further values of `params`, which the `odd` preset takes in turn.
 
-    An `exact` op must give torch's very values, and a `laid_out` one its strides and views. One that `overwrites` never reads what it changes in place.
+    An `exact` op must give torch's very values, and a `laid_out` one its strides and views.
+    One that `overwrites` never reads what it changes in place.
     `flops` is a count, or those for each element of the largest tensor. `dim` may pass the rank by `dim_slack`.
     """
     names = overloads.split()

@@ -80,7 +80,12 @@ def _check_range(trial: Trial) -> Check:
 
 
 def _factory(name: str, description: str, sizes: Sizes, arguments: Arguments, **more: Any) -> Op:
-    fields = {"dtypes": ANY_DTYPE, "exact": True, "laid_out": not name.endswith("_"), "reads": counting.nothing} | more
+    fields: dict[str, Any] = {
+        "dtypes": ANY_DTYPE,
+        "exact": True,
+        "laid_out": not name.endswith("_"),
+        "reads": counting.nothing,
+    } | more
     return aten(name, description, sizes, arguments, flops=0, input_sets="plain", **fields)
 
 

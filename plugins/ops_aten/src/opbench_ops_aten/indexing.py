@@ -87,7 +87,7 @@ def _exact_unless_summed(trial: Trial) -> Check:
 
 
 def _picking(name: str, description: str, arguments: Arguments, **more: Any) -> Op:
-    fields = {"params": {"dim": 0}, "variants": _DIMS, "reads": counting.picked_from("self")} | more
+    fields: dict[str, Any] = {"params": {"dim": 0}, "variants": _DIMS, "reads": counting.picked_from("self")} | more
     return aten(name, description, _TABLES, arguments, dtypes=NUMBERS, exact=True, flops=0, **fields)
 
 

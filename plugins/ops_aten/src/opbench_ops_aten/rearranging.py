@@ -72,7 +72,8 @@ def _affine_grid(case: Case) -> dict[str, object]:
 
 
 def _moving(name: str, description: str, sizes: Sizes, arguments: Arguments, **more: Any) -> Op:
-    return aten(name, description, sizes, arguments, exact=True, flops=0, **{"dtypes": ANY_DTYPE} | more)
+    more.setdefault("dtypes", ANY_DTYPE)
+    return aten(name, description, sizes, arguments, exact=True, flops=0, **more)
 
 
 def ops() -> Iterator[Op]:
@@ -144,7 +145,7 @@ def ops() -> Iterator[Op]:
         _IMAGES,
         _upsample_backward,
         params={"scale": 2.0},
-        variants=[{"scale": 4.0}, {}, {"scale": 1.5, "shape": [2, 3, 8, 34]}, {"scale": 1.0}],
+        variants=[{"scale": 4.0}, {}, {"scale": 1.5, "shape": [2, 3, 8, 34]}, {"scale": 3.0}],
     )
     yield aten(
         "affine_grid_generator",

@@ -83,10 +83,9 @@ def _loss(name: str, formula: str, draws: dict[str, Draw], option: dict[str, flo
         if case.get("weighted"):
             offered |= {name: case.rand(case["shape"][-1], low=0.5, high=2) for name in ("weight", "pos_weight")}
         if name.endswith("backward"):
-            # Scaled up, so that the gradient of a mean over millions of elements does not underflow in fp16.
-            offered["grad_output"] = (
-                signs(case, []) * case.rand(low=500, high=2000) if case["reduction"] else tensor(case)
-            )
+            # Large, so that a mean's gradient stays among the normal numbers of fp16.
+            total = signs(case, []) * case.rand(low=500, high=2000)
+            offered["grad_output"] = total if case["reduction"] else tensor(case)
         return offered | given(case, "reduction", *option)
 
     # A change of the option's default on every other turn, so that it meets each reduction.
@@ -97,12 +96,14 @@ def _loss(name: str, formula: str, draws: dict[str, Draw], option: dict[str, flo
     description = f"{formula} {_REDUCTIONS}"
     # A spike would take a sum past the range of fp16.
     sets = ("plain", "small")
+    # For the gradient of a mean torch rounds 1 / count to the dtype, and at the sizes timed that is 0 in fp16.
+    default = 2 if name.endswith("backward") else 1
     return aten(
         name,
         description,
         ROWS,
         arguments,
-        params={"reduction": 1, **option},
+        params={"reduction": default, **option},
         variants=variants,
         input_sets=sets,
         **more,

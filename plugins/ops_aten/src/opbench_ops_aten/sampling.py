@@ -22,9 +22,8 @@ _CONTIGUOUS = Sizes(
 def _check_bernoulli(trial: Trial) -> Check:
     if not (form := same_form(trial.result, trial.inputs["self"])).passed:
         return form
-    drawn, chance = widened(trial.result), widened(trial.inputs["self"])
-    if "p" in trial.inputs:
-        chance = torch.full_like(drawn, trial.inputs["p"])
+    drawn, p = widened(trial.result), trial.inputs.get("p", trial.inputs["self"])
+    chance = widened(p) if torch.is_tensor(p) else torch.full_like(drawn, p)
     if not bool((((drawn == 0) & (chance < 1)) | ((drawn == 1) & (chance > 0))).all()):
         return failed("has values other than 0 and 1, or ones that have no chance")
     quantiles = discrete_quantiles((1 - chance) * drawn, 1 - chance * (1 - drawn), trial.case.seed)
@@ -74,6 +73,11 @@ def _check_rrelu(trial: Trial) -> Check:
     )
 
 
+def _bernoulli(case: Case) -> dict[str, object]:
+    chances = sprinkled(between(0, 1), 0, 1)
+    return {"self": tensor(case, chances), "p": tensor(case, chances) if case["overload"] == "Tensor" else case["p"]}
+
+
 def _rrelu(case: Case) -> dict[str, object]:
     x = normal(case, case["shape"])
     return {"self": x, "noise": torch.zeros_like(x), **given(case, "lower", "upper", "training")}
@@ -85,12 +89,12 @@ def ops() -> Iterator[Op]:
         "bernoulli",
         "1 with probability self, or p if it is given, else 0.",
         _SAMPLES,
-        lambda case: {"self": tensor(case, sprinkled(between(0, 1), 0, 1)), **given(case, "p")},
-        overloads="default p",
+        _bernoulli,
+        overloads="default p Tensor",
         params={"p": 0.3},
         variants=[{}, {"p": 0.9}, {"p": 0.5}, {"p": 0.05}],
         check=_check_bernoulli,
-        reads=lambda call: 0 if "p" in call.inputs else counting.all_inputs(call),
+        reads=lambda call: counting.only("p" if "p" in call.inputs else "self")(call),
         **drawn,
     )
     yield aten(
@@ -116,7 +120,7 @@ def ops() -> Iterator[Op]:
     )
     yield aten(
         "rrelu_with_noise",
-        "In training, sets noise to 1 where self is positive and else uniform on [lower, upper], and gives self * noise.\n"
+        "In training, sets noise to 1 where self is positive and else uniform on [lower, upper]; gives self * noise.\n"
         "Otherwise a leaky ReLU of slope (lower + upper) / 2, which leaves noise alone.",
         _CONTIGUOUS,
         _rrelu,

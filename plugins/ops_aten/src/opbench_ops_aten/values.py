@@ -1,5 +1,6 @@
 """Tensors for a case: values that suit an op's domain, in the case's memory layout."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -93,7 +94,10 @@ def partner(case: Case, draw: Draw = normal) -> torch.Tensor:
 def scalar(case: Case, key: str) -> float:
     """A parameter as a number of the case's kind, since torch refuses a fraction for whole tensors."""
     number: float = case[key]
-    return bool(number) if case.dtype == torch.bool else round(number) if is_whole(case) else number
+    if case.dtype == torch.bool:
+        return bool(number)
+    # Away from zero, so that a small factor still has an effect.
+    return int(math.copysign(math.ceil(abs(number)), number)) if is_whole(case) else number
 
 
 def out_dtype(case: Case) -> torch.dtype | None:

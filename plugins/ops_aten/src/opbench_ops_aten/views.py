@@ -57,7 +57,8 @@ def _expanded(case: Case) -> dict[str, object]:
 def _along(case: Case) -> dict[str, object]:
     length = case["shape"][case["dim"]]
     third = math.ceil(length / 3)
-    cuts = {"start": third, "length": length // 2, "index": -third, "split_size": third}
+    start = torch.tensor(third) if case.get("overload") == "Tensor" else third
+    cuts = {"start": start, "length": length // 2, "index": -third, "split_size": third}
     return {"self": tensor(case), "dim": case["dim"], **cuts, "split_sizes": [third, 0, length - third]}
 
 
@@ -73,7 +74,7 @@ def _lazily(name: str) -> Arguments:
 
 
 def _view(name: str, description: str, arguments: Arguments, sizes: Sizes = _ANY_RANK, **more: Any) -> Op:
-    fields = {"dtypes": ANY_DTYPE, "reads": counting.copied_in, "writes": counting.copied_out} | more
+    fields: dict[str, Any] = {"dtypes": ANY_DTYPE, "reads": counting.copied_in, "writes": counting.copied_out} | more
     return aten(name, description, sizes, arguments, exact=True, laid_out=True, flops=0, input_sets="plain", **fields)
 
 
@@ -90,7 +91,9 @@ def ops() -> Iterator[Op]:
     )
     yield _view("expand", "A view that repeats dimensions of length 1, with stride 0.", _expanded)
     yield _view("expand_as", "A view of self expanded to the shape of other.", _expanded)
-    yield _view("narrow", "A view of length elements along dim, from start.", _along, **along)
+    yield _view(
+        "narrow", "A view of length elements along dim, from start.", _along, overloads="default Tensor", **along
+    )
     yield _view("select", "A view of the slice at index along dim.", _along, overloads="int", **along)
     yield _view(
         "t", "A view of the transpose; below 2 dimensions, of self.", lambda case: {"self": tensor(case)}, _MATRICES
@@ -134,7 +137,7 @@ def ops() -> Iterator[Op]:
         "to",
         "self if it already has the dtype and memory_format, else a converted copy.",
         _converted,
-        overloads="dtype other device",
+        overloads="dtype other device dtype_layout",
         **converting,
     )
     lazy: dict[str, Any] = {"params": {"lazy": True}, "variants": [{}, {}, {"lazy": False}]}

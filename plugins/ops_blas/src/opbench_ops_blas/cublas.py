@@ -46,7 +46,7 @@ def converter(routine: Routine, name: str) -> Callable[[Any], Any]:
     if name in _ENUMS:
         return _ENUMS[name].index
     if name in ("alpha", "beta"):
-        return functools.cache(lambda value: _SCALAR_TYPES[routine.precision](value).tobytes())
+        return functools.cache(lambda value: np.array(value, _SCALAR_TYPES[routine.precision]).tobytes())
     if name.removesuffix("array") in ("A", "B", "C", "x", "y", "result"):
         return _pointer_array() if routine.form == "Batched" else lambda buffer: ctypes.c_void_p(buffer.data_ptr())
     return ctypes.c_int64 if name.startswith("stride") or routine.name.endswith("_64") else ctypes.c_int

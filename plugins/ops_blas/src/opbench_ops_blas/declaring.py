@@ -80,6 +80,8 @@ def _options(routine: Routine) -> dict[str, Sequence[Any]]:
     """The values that cases give to all but the sizes. The first of each is the default."""
     increments = (1, 2, -1, -3) if _takes_negative_increments(routine) else (1, 2, 3)
     numbers: dict[str, Sequence[Any]] = {**_SCALARS, "incx": increments, "incy": increments}
+    if "scal" in routine.name:
+        numbers["alpha"] = [each for each in _SCALARS["alpha"] if each != 1]
     options = _flags(routine) | {name: values for name, values in numbers.items() if name in routine.parameters}
     return options | ({"pad": (0, 3, 8)} if "lda" in routine.parameters else {})
 
@@ -133,7 +135,7 @@ def _resolve(routine: Routine, sizes: list[str], params: dict[str, Any]) -> dict
 def _work(routine: Routine, case: Case, arguments: dict[str, Any]) -> Work:
     family, members = routine.family, arguments.get("batchCount", 1)
     counts = {
-        name: each.rows * (each.rows + 1) / 2 if name == family.triangular else each.count
+        name: each.rows * (each.rows + 1) / 2 if name == family.triangular else each.elements
         for name, each in routine.operands(arguments).items()
     }
     scaled_by_beta = routine.family.parameters.partition("beta ")[2].split()[:1] if arguments.get("beta") == 0 else []

@@ -13,7 +13,7 @@ class Operand(NamedTuple):
     step: int
 
     @property
-    def count(self) -> int:
+    def elements(self) -> int:
         return self.rows * (1 if self.columns is None else self.columns)
 
     @property

@@ -31,7 +31,7 @@ _MIXTURES = Sizes(
     multiples={"k": 256},
     at_most={"topk": "num_experts", "num_experts": 256},
 )
-_A8_NOTE = "vLLM rounds each 32 values of X to int8 with one scale. X is drawn so that this loses nothing, and a kernel may skip it."
+_A8_NOTE = "vLLM rounds each 32 values of X to int8 with one scale. X is drawn so that this changes nothing."
 
 
 def ggml_dequantize(W: Tensor, quant_type: int, m: int, n: int, dtype: torch.dtype | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""GGML's block formats. Each decoder takes a block's fields by name, and gives its values as [blocks, parts, values]."""
+"""GGML's block formats. Each decoder takes the fields of many blocks by name, and gives their values."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class Format(NamedTuple):
 def _planes(data: Tensor, bits: int, run: int) -> Tensor:
     """Each run of bytes gives the lowest field of all its bytes, then the next field, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
-    return ((data.unflatten(1, (-1, 1, run)) >> shifts) & (2**bits - 1)).flatten(1).short()
+    return ((torch.unflatten(data, 1, (-1, 1, run)) >> shifts) & ((1 << bits) - 1)).flatten(1).short()
 
 
 def _five_bits(qs: Tensor, qh: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ def _five_bits(qs: Tensor, qh: Tensor) -> Tensor:
 
 
 def _by_part(scales: Tensor, quants: Tensor, mins: Tensor | None = None) -> Tensor:
-    scaled = scales[..., None] * quants.unflatten(1, (scales.shape[1], -1))
+    scaled = scales[..., None] * torch.unflatten(quants, 1, (scales.shape[1], -1))
     return scaled if mins is None else scaled - mins[..., None]
 
 
@@ -54,7 +54,8 @@ def _q3_k(hmask: Tensor, qs: Tensor, scales: Tensor, d: Tensor) -> Tensor:
 
 
 _SIX_BITS = (
-    "For j < 4, sc[j] = scales[j] & 63, mn[j] = scales[j + 4] & 63, sc[j + 4] = (scales[j + 8] & 15) + 16 * (scales[j] >> 6) "
+    "For j < 4, sc[j] = scales[j] & 63, mn[j] = scales[j + 4] & 63, "
+    "sc[j + 4] = (scales[j + 8] & 15) + 16 * (scales[j] >> 6) "
     "and mn[j + 4] = (scales[j + 8] >> 4) + 16 * (scales[j + 4] >> 6)"
 )
 
@@ -94,7 +95,8 @@ FORMATS = {
         {"hmask": 32, "qs": 64, "scales": 12, "d": 2},
         _q3_k,
         128,
-        "d * (P(scales[:8], 4, 8) + 16 * P(scales[8:], 2, 4) - 32) * (P(qs, 2, 32) + 4 * P(hmask, 1, 32) - 4), with a scale for each 16 values",
+        "d * (P(scales[:8], 4, 8) + 16 * P(scales[8:], 2, 4) - 32) * (P(qs, 2, 32) + 4 * P(hmask, 1, 32) - 4), "
+        "with a scale for each 16 values",
     ),
     "Q4_K": Format(
         12,
@@ -127,8 +129,8 @@ _BY_NUMBER = {each.number: each for each in FORMATS.values()}
 
 NOTES = "\n".join(
     [
-        "W is uint8, and each row is a run of blocks. In a block, d and m are fp16. P(bytes, bits, run) lists, for each "
-        "run of bytes, the lowest field of each byte, then the next field of each, and so on.",
+        "W is uint8, and each row is a run of blocks. In a block, d and m are fp16. P(bytes, bits, run) lists, for "
+        "each run of bytes, the lowest field of each byte, then the next field of each, and so on.",
         *(
             f"quant_type {each.number} ({name}), {each.values} values in bytes "
             f"{', '.join(f'{field}[{size}]' for field, size in each.fields.items())}: {each.rule}."

@@ -20,20 +20,18 @@ WEIGHTS = Sizes(
     odd=[[32, 64], [256, 192], [1056, 64], [128, 448]],
     multiples={"k": 32, "n": 64},
 )
-AWQ_NOTE = (
-    "AWQ packs along n: the fields of a word, from its lowest bits, are the even columns of its run, then the odd ones."
-)
-GPTQ_NOTE = "GPTQ packs weights along k, the lowest bits first, into int32 [k * bits / 32, n]; 3-bit fields run on across words."
+AWQ_NOTE = "AWQ packs along n: from its lowest bits, a word holds the even columns of its run, then the odd ones."
+GPTQ_NOTE = "GPTQ packs along k, lowest bits first, into int32 [k * bits / 32, n]; 3-bit fields run across words."
 
 _EXLLAMA_NOTE = (
-    "In ExLlama order a 2- or 4-bit word holds its even fields in its low half and its odd ones in its high half; 8-bit "
-    "words do not change. Of 32 3-bit fields, word w holds fields 10 * w to 10 * w + 9 like that, with bit w of field 30 "
-    "as its bit 15 and bit w of field 31 as its bit 31."
+    "In ExLlama order a 2- or 4-bit word holds its even fields in its low half and its odd ones in its high half; "
+    "8-bit words do not change. Of 32 3-bit fields, word w holds fields 10 * w to 10 * w + 9 like that, with bit w of "
+    "field 30 as its bit 15 and bit w of field 31 as its bit 31."
 )
 
 
 def awq_unpack(words: Tensor, bits: int = 4) -> Tensor:
-    return unpack(words, bits).unflatten(-1, (-1, 2, 16 // bits)).mT.flatten(-3)
+    return torch.unflatten(unpack(words, bits), -1, (-1, 2, 16 // bits)).mT.flatten(-3)
 
 
 def gptq_unpack(words: Tensor, bits: int) -> Tensor:
@@ -63,7 +61,7 @@ def _exllama(words: Tensor, bits: int, *, undo: bool = False) -> Tensor:
 
 
 def gptq_shuffle(q_weight: Tensor, q_perm: Tensor, bit: int) -> None:
-    """Makes row i of the weights their row q_perm[i], unless q_perm is empty, then puts them in ExLlama order, in place."""
+    """In place, takes row i of the weights from row q_perm[i], unless that is empty, then gives them ExLlama order."""
     plain = pack(gptq_unpack(q_weight, bit)[q_perm].T, bit).T if len(q_perm) else q_weight
     q_weight.copy_(_exllama(plain, bit))
 
@@ -80,8 +78,9 @@ def gptq_gemm(
 ) -> Tensor:
     """a @ ((weights - zeros) * scales), with a row of zeros and scales for each group of rows of the weights.
 
-    Zeros are packed along n, and are stored one too low unless use_v2_format. Without use_exllama, b_g_idx gives each
-    row's group. With it, weights are in ExLlama order, groups are consecutive, and a is a[:, b_g_idx] unless that is empty.
+    Zeros are packed along n, and are stored one too low unless use_v2_format. Without use_exllama, b_g_idx gives
+    each row's group. With it, weights are in ExLlama order, groups are consecutive, and a is a[:, b_g_idx] unless
+    b_g_idx is empty.
     """
     weights = gptq_unpack(_exllama(b_q_weight, bit, undo=True) if use_exllama else b_q_weight, bit)
     groups = (
@@ -93,7 +92,7 @@ def gptq_gemm(
 
 def dequantised(weights: Tensor, zeros: Tensor | int, scales: Tensor) -> Tensor:
     """Consecutive rows share a row of zeros and scales."""
-    centred = weights.unflatten(0, (len(scales), -1)) - (zeros if isinstance(zeros, int) else zeros[:, None])
+    centred = torch.unflatten(weights, 0, (len(scales), -1)) - (zeros if isinstance(zeros, int) else zeros[:, None])
     return (centred * scales[:, None]).flatten(0, 1)
 
 

@@ -45,5 +45,6 @@ class Layout:
 
 NOTATION = (
     "A layout splits each index into digits, the highest first: (K a2 b4) means index = 8 * K + 4 * a + b. "
-    "It then lists the digits from the outermost in memory to the innermost. Packed fields fill a word from its lowest bits."
+    "It then lists the digits from the outermost in memory to the innermost. "
+    "Packed fields fill a word from its lowest bits."
 )

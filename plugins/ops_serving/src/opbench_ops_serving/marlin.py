@@ -72,7 +72,10 @@ def gptq_marlin_moe_repack(
 def awq_marlin_moe_repack(
     b_q_weight: Tensor, perm: Tensor, size_k: int, size_n: int, num_bits: int, is_a_8bit: bool = False
 ) -> Tensor:
-    """Each expert's AWQ weights in Marlin's order, as int32 [experts, size_k / 16, size_n * num_bits / 2]. perm is unused."""
+    """Each expert's AWQ weights in Marlin's order, as int32 [experts, size_k / 16, size_n * num_bits / 2].
+
+    perm is not used.
+    """
     return _tiled(awq_unpack(b_q_weight, num_bits), num_bits, is_a_8bit)
 
 

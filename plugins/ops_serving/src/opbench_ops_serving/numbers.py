@@ -40,10 +40,10 @@ def random_words(case: Case, *shape: int) -> Tensor:
 def unpack(words: Tensor, bits: int) -> Tensor:
     """The fields of each word along the last dimension, the lowest first. 3-bit fields run on across words."""
     if 8 * words.element_size() % bits:
-        single = unpack(words, 1).unflatten(-1, (-1, bits))
+        single = torch.unflatten(unpack(words, 1), -1, (-1, bits))
         return (single << torch.arange(bits, dtype=words.dtype, device=words.device)).sum(-1, dtype=words.dtype)
     shifts = torch.arange(0, 8 * words.element_size(), bits, dtype=words.dtype, device=words.device)
-    return ((words[..., None] >> shifts) & (2**bits - 1)).flatten(-2)
+    return torch.flatten((words[..., None] >> shifts) & ((1 << bits) - 1), -2)
 
 
 def pack(fields: Tensor, bits: int) -> Tensor:
@@ -53,4 +53,4 @@ def pack(fields: Tensor, bits: int) -> Tensor:
             (fields[..., None] >> torch.arange(bits, dtype=torch.int32, device=fields.device)).flatten(-2) & 1, 1
         )
     shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=fields.device)
-    return (fields.unflatten(-1, (-1, 32 // bits)) << shifts).sum(-1, dtype=torch.int32)
+    return (torch.unflatten(fields, -1, (-1, 32 // bits)) << shifts).sum(-1, dtype=torch.int32)

@@ -12,7 +12,7 @@ from opbench_ops_serving.rows import number
 
 KEY_SCALE, VALUE_SCALE = 2.0**-5, 2.0**-3
 """Powers of two, so that dividing and multiplying by the inverse give the same bytes."""
-FP8_NOTE = "If kv_cache_dtype is 'fp8' rather than 'auto', a cache is uint8 and holds value / scale as float8_e4m3fn, saturated."
+FP8_NOTE = "With kv_cache_dtype 'fp8', not 'auto', a cache is uint8: value / scale as float8_e4m3fn, saturated."
 SPLIT_NOTE = (
     "key_cache is [blocks, kv_heads, head_size / x, block_size, x], where x values make 16 bytes; "
     "value_cache is [blocks, kv_heads, head_size, block_size]."

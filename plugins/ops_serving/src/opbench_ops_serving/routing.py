@@ -41,7 +41,7 @@ def topk_softmax(
 
 
 def _group_scores(biased: Tensor, groups: int) -> Tensor:
-    return biased.unflatten(1, (groups, -1)).topk(2).values.sum(2)
+    return torch.unflatten(biased, 1, (groups, -1)).topk(2).values.sum(2)
 
 
 def grouped_topk(

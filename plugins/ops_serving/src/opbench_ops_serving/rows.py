@@ -21,7 +21,7 @@ def token_rows(case: Case, *shape: int, vary: bool = True) -> Tensor:
     if not case.get("gaps"):
         return values
     width = values[0].numel()
-    return case.randn(shape[0], width + _GAP)[:, :width].unflatten(1, shape[1:]).copy_(values)
+    return case.randn(shape[0], width + _GAP)[:, :width].view(shape).copy_(values)
 
 
 def ragged_lengths(case: Case, count: int, longest: int) -> Tensor:

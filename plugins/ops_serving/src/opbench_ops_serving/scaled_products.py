@@ -42,7 +42,7 @@ def product_flops(activations: str, columns: str) -> Arguments:
 def _scaled(matrix: Tensor, scales: Tensor) -> Tensor:
     """Each scale covers an equal part of the matrix."""
     rows, columns = scales.shape
-    parts = matrix.to(scales.dtype).unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
+    parts: Tensor = matrix.to(scales.dtype).unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
     return (parts * scales[:, None, :, None]).flatten(2).flatten(0, 1)
 
 
@@ -77,7 +77,7 @@ def cutlass_scaled_mm_azp(
 
 
 def cutlass_pack_scale_fp8(scales: Tensor) -> Tensor:
-    """For each fp8 scale s, the eight values -8 * s, -7 * s, ..., -s rounded to fp8 and saturated, in one flat tensor."""
+    """For each fp8 scale s, the eight values -8 * s, -7 * s, ..., -s in fp8, saturated, all in one flat tensor."""
     multiples = scales.float().view(-1, 1) * torch.arange(-8, 0, device=scales.device)
     return saturated(multiples.flatten(), FP8).to(scales.dtype)
 

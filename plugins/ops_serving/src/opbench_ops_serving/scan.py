@@ -38,7 +38,7 @@ def selective_scan_fwd(
     """Mamba's recurrence: state = exp(d * A) * state + d * B * u, and y = sum(C * state) + D_ * u, token by token.
 
     d is delta + delta_bias_, through softplus if delta_softplus. y overwrites delta, and y * silu(z_) overwrites z_.
-    u, delta and z_ are [batch, dim, length] and B and C [batch, groups, dstate, length]; consecutive dims share a group.
+    u, delta and z_ are [batch, dim, length] and B and C [batch, groups, dstate, length]; a group is a run of dims.
     With query_start_loc they have no batch dimension, and sequence s runs from query_start_loc[s] to the next.
     A is fp32 [dim, dstate]. The state of sequence s is ssm_states[cache_indices[s]], or [s] without cache_indices:
     it is read if has_initial_state[s], and else starts at 0, and is written at the end.

@@ -1,0 +1,26 @@
+from pathlib import Path
+
+import pytest
+
+import opbench
+
+EXAMPLES = Path(__file__).parents[2] / "docs/examples/candidates"
+
+
+def solved(cli, *flags):
+    outcome = cli("eval", EXAMPLES, *flags, "--out", "scores")
+    assert outcome.code == 0, outcome.stderr
+    rows = [row for row in opbench.load("scores") if row.candidate]
+    assert [(row.candidate, row.case, row.reason) for row in rows if not row.correct] == []
+    return {row.op for row in rows}
+
+
+def test_one_example_of_each_source_passes_in_the_interpreter(cli):
+    pytest.importorskip("triton")
+    ops = {"aten::silu", "cublas::cublasSger_v2", "vllm::rotary_embedding"}
+    assert solved(cli, "--device", "cpu", "--op", ",".join(ops), "--no-held-out", "--set", "cache=warm") == ops
+
+
+@pytest.mark.gpu
+def test_every_example_passes_on_a_gpu(cli):
+    assert len(solved(cli)) == len(list(EXAMPLES.glob("*.py")))
