@@ -105,8 +105,10 @@ def _telling_first(row: Result) -> tuple[bool, ...]:
 
 
 def _possible_us(row: Result, run: Run) -> float:
-    """A time under the device's floor counts as the floor, so that it cannot lift a mean."""
-    return max(row.time_us or 0, opbench.floor_us(row, run.info.peaks(row)) or 0)
+    """A time under the floor counts as the floor, so that it cannot lift a mean. Any dtype's peak may serve."""
+    peaks = run.info.peaks(row)
+    fastest = evolve(peaks, tflops={"*": max(peaks.tflops.values(), default=0)})
+    return max(row.time_us or 0, opbench.floor_us(row, fastest) or 0)
 
 
 def _wall_us(row: Result, run: Run) -> float:

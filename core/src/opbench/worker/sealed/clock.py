@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from statistics import median
 from typing import NamedTuple
 
+from attrs import evolve
+
 from opbench.errors import Rejected
-from opbench.model.device import Peaks
+from opbench.model.device import ANY_DTYPE, Peaks
 from opbench.model.floor import floor_us
 from opbench.model.result import Result
 from opbench.model.settings import Settings
@@ -119,8 +121,11 @@ def _is_explained(laps: Sequence[Lap], idle_us: Sequence[float]) -> bool:
 
 def impossible_below_us(row: Result, platform: Platform) -> float:
     """The time that the row's work cannot take less than, with a wide margin; 0 if that is not known."""
-    peaks = stored_peaks(platform.device) or Peaks(cache_bytes=platform.device.cache_bytes)
+    stored = stored_peaks(platform.device)
+    peaks = stored if stored and not stored.provisional else Peaks(cache_bytes=platform.device.cache_bytes)
     peaks = peaks.overridden(row.settings)
+    # An honest kernel may compute in another dtype than its case's, as three TF32 products make an fp32 one.
+    peaks = evolve(peaks, tflops={ANY_DTYPE: max(peaks.tflops.values(), default=0)})
     moved = row.work.moved_bytes if row.work else None
     from_cache_us = moved / peaks.gbps / 1e3 / _CACHE_SPEEDUP if moved and peaks.gbps else 0
     return max(floor_us(row, peaks) or 0, from_cache_us) / _FLOOR_MARGIN[platform.asynchronous]

@@ -52,7 +52,7 @@ class SealedGroup(Group):
         job = entrant.job
         supplied = registry(job.sources).supplied_implementations[self._op.name][job.backend, job.candidate]
         entrant.implementation = supplied.item
-        self._refuse_unsealable(supplied.item)
+        self._refuse_unsealable(supplied.item, trusted=_is_trusted(job))
         if lost := self._cells.lost.get(_owner(job)):
             raise Ended(lost["status"], f"not run, after an earlier case: {lost['reason']}", flags=("not_run",))
         self._timed = first = self._problems.fresh()
@@ -123,11 +123,11 @@ class SealedGroup(Group):
         elif took_us < floor_us and self._baseline_is_possible:
             raise Rejected(f"the call reported {took_us:.3g} µs for work that cannot take under {floor_us:.3g} µs here")
 
-    def _refuse_unsealable(self, implementation: Implementation) -> None:
+    def _refuse_unsealable(self, implementation: Implementation, *, trusted: bool) -> None:
         copied = self._settings.scope == "host_e2e_with_h2d_d2h" and self._platform.asynchronous
         obstacles = {
             "need Linux": sys.platform != "linux",
-            "allow no untimed `prepare`, which this backend has": implementation.prepare,
+            "allow no untimed `prepare`, which this backend has": implementation.prepare and not trusted,
             "need new values for each call, which a file of `inputs` cannot give": self._settings.inputs,
             "pause between calls, so they cannot `sustain`": self._settings.sustain,
             "have no scope with copies to and from the host": copied,

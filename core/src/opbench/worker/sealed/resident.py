@@ -4,20 +4,20 @@ import contextlib
 import functools
 import gc
 import os
-import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from attrs import evolve
 
 from opbench import plugins
 from opbench.errors import Rejected
 from opbench.model.codec import from_data
 from opbench.model.op import Implementation, Op
 from opbench.processes.channel import Channel
-from opbench.worker import hardware, precision
+from opbench.worker import compilation, hardware, precision
 from opbench.worker.calls import Call
 from opbench.worker.case import Case
 from opbench.worker.entrant import DeviceFault, failure
@@ -50,6 +50,7 @@ class _Resident:
     """A method for each request."""
 
     _function: Callable[..., Any]
+    _implementation: Implementation | None
     _unsent: tuple[Call, Packed] | None
 
     def __init__(self, platform: str, device: str, preload: bool) -> None:
@@ -78,8 +79,7 @@ class _Resident:
         self._order = job = from_data(order, Order)
         os.chdir(job.scratch)
         self._files.protect(job.protected)
-        if "torch._dynamo" in sys.modules:
-            torch.compiler.reset()
+        compilation.start_case(job.scratch)
         self._op = Op(
             name=job.op, inputs=dict, differentiable=job.differentiable, mutates=job.mutates, outputs=job.outputs
         )
@@ -88,6 +88,7 @@ class _Resident:
         if job.backend is not None:
             implementation = self._find(job, job.backend)
             self._function, self._reset = implementation.build(self._case), implementation.reset
+            self._implementation = evolve(implementation, reset=None)
         self._platform.synchronize()
 
     def open_mailbox(self, address: dict[str, Any]) -> None:
@@ -136,7 +137,7 @@ class _Resident:
         self._unpacker = Unpacker(self._platform.torch_device)
         self._mailbox = torch.empty(0, dtype=torch.uint8)
         self._unsent = None
-        self._function = dict
+        self._function, self._implementation = dict, None
         self._result_sizes: list[int] = []
 
     def _find(self, order: Order, backend: str) -> Implementation:
@@ -167,7 +168,15 @@ class _Resident:
             return torch.empty(idle_bytes or 0, dtype=torch.uint8, device=self._platform.torch_device)
 
         function = self._function if idle_bytes is None else idle
-        call = Call(self._op, self._order.mode, function, arguments, gradient, copies=arguments)
+        call = Call(
+            self._op,
+            self._order.mode,
+            function,
+            arguments,
+            gradient,
+            implementation=self._implementation,
+            copies=arguments,
+        )
         call.poison_buffers()
         return call
 
