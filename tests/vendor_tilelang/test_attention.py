@@ -17,15 +17,14 @@ def launch():
 
 
 def test_the_forward_kernel_compiles(launch):
-    source = launch.compiled(launch.forward.attend, 80, torch.float16).get_kernel_source()
+    source = launch.compiled(launch.forward.attend, 80, torch.float16, 176).get_kernel_source()
     assert all(word in source for word in ("tma_load", "wgmma_rs", "warpgroup_reg_alloc"))
     assert source.count("__syncthreads") == 1, "a barrier for the whole block, after the warps part, never opens"
 
 
 def test_the_backward_kernels_compile(launch):
-    assert "int64_t" in launch.compiled(launch.backward.centre, 128, torch.bfloat16).get_kernel_source()
     source = launch.compiled(launch.backward.differentiate, 128, torch.bfloat16).get_kernel_source()
-    assert "tma_store_add" in source
+    assert all(word in source for word in ("tma_store_add", "int64_t"))
     assert source.count("__syncthreads") == 1
 
 

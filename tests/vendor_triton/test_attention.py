@@ -24,11 +24,11 @@ BOTH_PASSES = [
     sized(1, 1, 1, 270, 70, 16, causal="bottom_right", dtype="fp32"),
     sized(1, 1, 1, 70, 270, 7, causal=True, dtype="fp16"),
     sized(2, 1, 1, 37, 200, 16, mask="key_prefix"),
+    sized(2, 2, 1, 3, 1030, 12, mask="key_prefix", dtype="fp16"),  # Heads share a tile, and keys are shared out.
 ]
 FORWARD_ONLY = {
     FA: [
         sized(2, 1, 1, 270, 270, 16, mask="causal_valid", dtype="fp16"),
-        sized(1, 4, 2, 3, 133, 16, mask="key_prefix", dtype="fp16"),
         sized(1, 2, 1, 37, 133, 40, dtype=["fp8", "mxfp8", "mxfp4"]),
         sized(1, 1, 1, 5, 0, 7, dtype=["fp8", "mxfp4"]),
     ],
@@ -50,7 +50,7 @@ def test_the_kernels_are_right_in_the_interpreter(monkeypatch, ops, mode):
 
 
 def compile_case(arch, op, params, mode="fwd"):
-    case = case_of(op, sized(1, 1, 1, 256, 2048, 128, **params), mode=mode)
+    case = case_of(op, sized(1, 1, 1, 512, 2048, 128, **params), mode=mode)
     inputs = registry().op(op).inputs(case)
     with compiled_for(arch) as kernels, torch.set_grad_enabled(mode != "fwd"):
         inputs["q"].requires_grad_(mode != "fwd")

@@ -10,9 +10,10 @@ from opbench_ops_attention import cases, flex, reference, sdpa, truth
 from opbench_ops_attention.accounting import work
 from opbench_ops_attention.fused import Fused, Operands, padded
 from opbench_ops_attention.masks import Mask, block_lists
-from opbench_ops_attention.operands import QUANTISED, inputs
+from opbench_ops_attention.matches import MATCHES
+from opbench_ops_attention.operands import QUANTISED, inputs, mask_of
 
-__all__ = ["QUANTISED", "Fused", "Mask", "Operands", "block_lists", "padded"]
+__all__ = ["Fused", "Mask", "Operands", "block_lists", "mask_of", "padded"]
 
 _CAUSAL = (False, True, "bottom_right")
 _OTHER_TOOLS_KEYS = {
@@ -48,6 +49,7 @@ def opbench_ops() -> Iterator[Op]:
         added_params="cache_len",
         differentiable=("q", "k", "v"),
         presets=cases.DENSE_PRESETS,
+        matches=MATCHES,
         key_aliases=_OTHER_TOOLS_KEYS,
         ignored_keys=("block_size", "scale_alg", "attn_mode"),
         install_hints={**_TRITON_HINT, "tilelang": "install opbench with its `tilelang` extra"},

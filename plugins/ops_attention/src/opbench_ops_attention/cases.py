@@ -37,6 +37,7 @@ DENSE_PRESETS: dict[str, list[dict[str, Any]]] = {
         },
         {_SIZES: [[2, 6, 2, 130, 515, 128], [1, 2, 2, 515, 130, 128]], "causal": [True, "bottom_right"]},
         {_SIZES: [3, 8, 2, 1, 4099, 128], "causal": "bottom_right"},
+        {_SIZES: [3, 2, 1, 5, 4099, 128], "causal": "bottom_right", "mask": "key_prefix"},
         {_SIZES: [5, 2, 1, 300, 300, 64], "mask.causal": [["key_prefix", False], ["key_prefix", True]]},
         {_SIZES: [5, 2, 1, 300, 300, 64], "mask": "causal_valid"},
     ],

@@ -11,6 +11,7 @@ from torch.nn import functional
 from opbench_ops_attention.masks import Mask
 
 _BAND_BYTES = 16 * 2**20
+_SHORT = 64
 
 
 class Operands(NamedTuple):
@@ -47,13 +48,17 @@ class Fused:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         if not q.numel() or not k.numel():
             return nothing_attended(q, k, v)
-        head_dim, mask = q.shape[3], Mask(q.shape[2], k.shape[2], **options)
+        shape, mask = q.shape, Mask(q.shape[2], k.shape[2], **options)
+        if mask.q_len < _SHORT and not mask.has_diagonal and mask.block_mask is None and mask.mask != "causal_valid":
+            # All rows see the same keys, so a group's heads can share one tile and read K and V once.
+            q = q.reshape(*k.shape[:2], -1, shape[3])
+            mask = Mask(q.shape[2], mask.kv_len, mask=mask.mask, lengths=mask.lengths)
         q, k, v = (padded(each, self.alignment) for each in (q, k, v))
         if torch.is_grad_enabled():
-            output: Tensor = _Differentiable.apply(self, q, k, v, mask, head_dim**-0.5)  # type: ignore[no-untyped-call]
+            output: Tensor = _Differentiable.apply(self, q, k, v, mask, shape[3] ** -0.5)  # type: ignore[no-untyped-call]
         else:
-            output = self.forward(Operands(q, k, v, mask, head_dim**-0.5))[0]
-        return output[..., :head_dim] if output.shape[3] > head_dim else output
+            output = self.forward(Operands(q, k, v, mask, shape[3] ** -0.5))[0]
+        return (output[..., : shape[3]] if output.shape[3] > shape[3] else output).view(shape)
 
 
 def nothing_attended(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

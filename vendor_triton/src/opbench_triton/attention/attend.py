@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opbench import Case, Unsupported
-from opbench_ops_attention import Fused, Mask, Operands, block_lists, padded
+from opbench_ops_attention import Fused, Mask, Operands, block_lists, mask_of, padded
 from opbench_triton.attention import launch
 from opbench_triton.attention.microscaling import expand
 from opbench_triton.backend import interpreting
@@ -42,15 +42,11 @@ def build(case: Case) -> Callable[..., Tensor]:
 
 def prepare(**arguments: Any) -> dict[str, Any]:
     """Lists a block mask's kept blocks, and lays fp8 out as the tensor cores read it."""
-    q, k, v = (arguments[name] for name in "qkv")
-    if (block_mask := arguments.pop("block_mask", None)) is not None:
-        mask = Mask(
-            q.shape[2], k.shape[2], arguments["causal"], block_mask=block_mask, block_size=arguments["block_size"]
-        )
-        arguments["blocks"] = block_lists(torch.logical_or(*mask.blocks()))
+    if "block_mask" in arguments:
+        arguments["blocks"] = block_lists(torch.logical_or(*mask_of(arguments).blocks()))
     if arguments.pop("quant", None) == "fp8":
         # An fp8 product needs the dimension that it sums over to be contiguous, which for V is the sequence.
-        for name, tensor in (("q", q), ("k", k), ("v", v.mT)):
+        for name, tensor in (("q", arguments["q"]), ("k", arguments["k"]), ("v", arguments["v"].mT)):
             arguments[name] = padded(tensor.view(torch.uint8), _ROW_BYTES).view(tensor.dtype)
     return arguments
 

@@ -3,12 +3,10 @@
 import triton
 import triton.language as tl
 
-from opbench_triton.attention.steps import LOG2_E, described, hide, load_tile, place, product, store_tile
-
-_VARYING = ["heads", "group", "band", "tiles", "q_len", "kv_len", "shift"]
+from opbench_triton.attention.steps import LOG2_E, SIZES, described, hide, load_tile, place, product, store_tile
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=SIZES)
 def query_gradients(
     q: tl.tensor_descriptor,
     k: tl.tensor_descriptor,
@@ -17,6 +15,7 @@ def query_gradients(
     d_output: tl.tensor_descriptor,
     dq: tl.tensor_descriptor,
     log_sums: tl.tensor,
+    padded_log_sums: tl.tensor,
     centres: tl.tensor,
     lengths: tl.tensor | None,
     scale: float,
@@ -29,9 +28,8 @@ def query_gradients(
     kv_len: int,
     shift: int,
     MASKED: tl.constexpr,
-    SPLIT: tl.constexpr,
 ) -> None:
-    """Also fills `centres`, each row's weighted mean of dP, for `key_gradients`."""
+    """Leaves each row's log-sum and centre, its weighted mean of dP, in whole tiles for `key_gradients`."""
     q, k, v = described(q), described(k), described(v)
     output, d_output, dq = described(output), described(d_output), described(dq)
     ROWS: tl.constexpr = q.block_shape[1]
@@ -43,7 +41,8 @@ def query_gradients(
     queries, incoming = load_tile(q, head, first_row), load_tile(d_output, head, first_row)
     centre = tl.sum(incoming.to(tl.float32) * load_tile(output, head, first_row).to(tl.float32), 1)
     tl.store(centres + head.to(tl.int64) * padded_len + rows, centre)
-    log_sum = tl.load(log_sums + head.to(tl.int64) * padded_len + rows)
+    log_sum = tl.load(log_sums + head.to(tl.int64) * q_len + rows, rows < q_len, 0)
+    tl.store(padded_log_sums + head.to(tl.int64) * padded_len + rows, log_sum)
     length = kv_len if lengths is None else tl.load(lengths + head // heads)
     stops = tl.minimum(rows + shift + 1, length)
     whole, stop = tl.minimum(first_row + shift + 1, length), tl.minimum(first_row + shift + ROWS, length)
@@ -60,7 +59,7 @@ def query_gradients(
     store_tile(dq, head, first_row, total * scale)
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=SIZES)
 def key_gradients(
     q: tl.tensor_descriptor,
     k: tl.tensor_descriptor,
@@ -68,7 +67,7 @@ def key_gradients(
     d_output: tl.tensor_descriptor,
     dk: tl.tensor_descriptor,
     dv: tl.tensor_descriptor,
-    log_sums: tl.tensor,
+    padded_log_sums: tl.tensor,
     centres: tl.tensor,
     lengths: tl.tensor | None,
     scale: float,
@@ -81,7 +80,6 @@ def key_gradients(
     kv_len: int,
     shift: int,
     MASKED: tl.constexpr,
-    SPLIT: tl.constexpr,
 ) -> None:
     """Works on transposed scores, so that they feed the next products from registers.
 
@@ -110,17 +108,11 @@ def key_gradients(
         scores = product(keys, queries.T)
         if MASKED and row + shift < first_key + KEYS - 1:
             scores = tl.where(tl.arange(0, ROWS)[None, :] >= (positions - shift - row)[:, None], scores, -float("inf"))
-        if SPLIT:
-            weights = tl.exp2(scores * (scale * LOG2_E) - tl.load(log_sums + statistics)[None, :])
-            d_weights = product(values, incoming.T)
-            d_values = product(weights, incoming, d_values)
-            d_keys = product(weights * (d_weights - tl.load(centres + statistics)[None, :]), queries, d_keys)
-        else:
-            d_weights = product(values, incoming.T)
-            weights = tl.exp2(scores * (scale * LOG2_E) - tl.load(log_sums + statistics)[None, :])
-            d_scores = weights * (d_weights - tl.load(centres + statistics)[None, :])
-            d_values = product(weights, incoming, d_values)
-            d_keys = product(d_scores, queries, d_keys)
+        d_weights = product(values, incoming.T)
+        weights = tl.exp2(scores * (scale * LOG2_E) - tl.load(padded_log_sums + statistics)[None, :])
+        d_scores = weights * (d_weights - tl.load(centres + statistics)[None, :])
+        d_values = product(weights, incoming, d_values)
+        d_keys = product(d_scores, queries, d_keys)
         wraps = row + ROWS == last * ROWS
         head, row = head + wraps, tl.where(wraps, first * ROWS, row + ROWS)
     if lengths is not None:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from opbench_triton.attention.steps import LOG2_E, described, hide, load_tile, place, product, store_tile
+from opbench_triton.attention.steps import LOG2_E, SIZES, described, hide, load_tile, place, product, store_tile
 
 # A finite start for the running maximum, so that a row which sees no key gets zeros and not NaN.
 _LOWEST = tl.constexpr(-1e30)
@@ -11,7 +11,7 @@ _LOWEST = tl.constexpr(-1e30)
 _FP8_HEADROOM = tl.constexpr(8.0)
 
 
-@triton.jit(do_not_specialize=["heads", "group", "band", "tiles", "kv_len", "shift", "q_blocks", "kv_blocks"])
+@triton.jit(do_not_specialize=[*SIZES, "span", "q_blocks", "kv_blocks"])
 def attend(
     q: tl.tensor_descriptor,
     k: tl.tensor_descriptor,
@@ -27,7 +27,8 @@ def attend(
     group: int,
     band: int,
     tiles: int,
-    padded_len: int,
+    span: int,
+    q_len: int,
     kv_len: int,
     shift: int,
     q_blocks: int,
@@ -35,9 +36,11 @@ def attend(
     BLOCK: tl.constexpr,
     MASKED: tl.constexpr,
     PADDING_ROWS: tl.constexpr,
-    SPLIT: tl.constexpr,
 ) -> None:
-    """`scales` are those of fp8's Q, K and V, whose V is transposed. `log_sums` gets each row's, to base 2."""
+    """`scales` are those of fp8's Q, K and V, whose V is transposed. `log_sums` gets each row's, to base 2.
+
+    The grid's second axis cuts the keys into spans of `span` steps, each with results of its own for `merge`.
+    """
     q, k, v, output = described(q), described(k), described(v), described(output)
     ROWS: tl.constexpr = q.block_shape[1]
     KEYS: tl.constexpr = k.block_shape[1]
@@ -61,49 +64,36 @@ def attend(
         starts = tl.where(rows < valid, 0, rows)
         first = tl.where(first_row < valid, 0, first_row // KEYS)
         whole = tl.where(first_row + ROWS <= valid, whole, 0)
-    # At least one step, whatever it hides: a loop that may be skipped makes ptxas wait for each product in turn.
-    steps = tl.maximum(tl.cdiv(stop, KEYS), first + 1)
-    key = first * KEYS
+    first += tl.program_id(1) * span
+    stop, key = tl.minimum(tl.cdiv(stop, KEYS), first + span), first * KEYS
     if block_order is not None:
         block = head.to(tl.int64) * q_blocks + first_row // BLOCK
         block_order += block * kv_blocks
-        count = tl.load(block_counts + block)
-        steps, key = tl.maximum(count * (BLOCK // KEYS), 1), tl.load(block_order) * BLOCK
-        if MASKED:
-            stops, whole = tl.where(count == 0, 0, stops), tl.where(count == 0, 0, whole)
+        stop, key = tl.load(block_counts + block) * (BLOCK // KEYS), tl.load(block_order) * BLOCK
 
     total = tl.zeros((ROWS, WIDTH), tl.float32)
     highest = tl.full((ROWS,), _LOWEST, tl.float32)
     sums = tl.zeros((ROWS,), tl.float32)
-    headroom: tl.constexpr = 0.0 if scales is None else _FP8_HEADROOM
-    if SPLIT:
+    # At least one step, whatever it hides: a loop that may be skipped makes ptxas wait for each product in turn.
+    for step in range(first, tl.maximum(stop, first + 1)):
         scores = product(queries, load_tile(k, kv_head, key).T)
-        weights, decay, highest, sums = _soften(
-            scores, highest, sums, key, whole, starts, stops, scale, headroom, MASKED
-        )
-        for step in range(first + 1, steps):
-            previous, key = key, _key(step, block_order, kv_blocks, BLOCK, KEYS)
-            scores = product(queries, load_tile(k, kv_head, key).T)
-            total = product(weights, _values(v, kv_head, previous, scales is not None), total * decay[:, None])
-            weights, decay, highest, sums = _soften(
-                scores, highest, sums, key, whole, starts, stops, scale, headroom, MASKED
-            )
-        total = product(weights, _values(v, kv_head, key, scales is not None), total * decay[:, None])
-    else:
-        for step in range(first, steps):
-            scores = product(queries, load_tile(k, kv_head, key).T)
-            weights, decay, highest, sums = _soften(
-                scores, highest, sums, key, whole, starts, stops, scale, headroom, MASKED
-            )
-            total = product(weights, _values(v, kv_head, key, scales is not None), total * decay[:, None])
-            key = _key(step + 1, block_order, kv_blocks, BLOCK, KEYS)
+        if MASKED and key + KEYS > whole:
+            scores = hide(scores, key, starts, stops)
+        raised = tl.maximum(highest, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - (raised if scales is None else raised - _FP8_HEADROOM)[:, None])
+        decay = tl.exp2(highest - raised)
+        highest, sums = raised, sums * decay + tl.sum(weights, 1)
+        values = load_tile(v, kv_head, key) if scales is None else v.load([kv_head, 0, key]).reshape(WIDTH, KEYS).T
+        total = product(weights, values, total * decay[:, None])
+        key = _key(step + 1, block_order, kv_blocks, BLOCK, KEYS)
 
     sums = tl.where(sums == 0, 1.0, sums)
-    factors = 1 / sums
+    factors = tl.where(stop > first, 1 / sums, 0)
     if scales is not None:
         factors *= tl.load(scales[2] + kv_head)
-    store_tile(output, head, first_row, total * factors[:, None])
-    tl.store(log_sums + head.to(tl.int64) * padded_len + rows, highest + tl.log2(sums))
+    slot = head * tl.num_programs(1) + tl.program_id(1)
+    store_tile(output, slot, first_row, total * factors[:, None])
+    tl.store(log_sums + slot.to(tl.int64) * q_len + rows, highest + tl.log2(sums), rows < q_len)
 
 
 @triton.jit
@@ -118,32 +108,25 @@ def _key(
     return key
 
 
-@triton.jit
-def _values(v: tl.tensor_descriptor, head: tl.tensor, key: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
-    if TRANSPOSED:
-        values = v.load([head, 0, key]).reshape(v.block_shape[1], v.block_shape[2]).T
-    else:
-        values = load_tile(v, head, key)
-    return values
-
-
-@triton.jit
-def _soften(
-    scores: tl.tensor,
-    highest: tl.tensor,
-    sums: tl.tensor,
-    key: tl.tensor,
-    whole: tl.tensor,
-    starts: tl.tensor | None,
-    stops: tl.tensor,
-    scale: tl.tensor,
-    HEADROOM: tl.constexpr,
-    MASKED: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """One step of the online softmax: its weights, what earlier ones shrink by, and the new maxima and sums."""
-    if MASKED and key + scores.shape[1] > whole:
-        scores = hide(scores, key, starts, stops)
-    raised = tl.maximum(highest, tl.max(scores, 1) * scale)
-    weights = tl.exp2(scores * scale - (raised - HEADROOM)[:, None])
-    decay = tl.exp2(highest - raised)
-    return weights, decay, raised, sums * decay + tl.sum(weights, 1)
+@triton.jit(do_not_specialize=["q_len", "parts"])
+def merge(
+    partial_outputs: tl.tensor,
+    partial_log_sums: tl.tensor,
+    output: tl.tensor,
+    log_sums: tl.tensor,
+    q_len: int,
+    parts: int,
+    head_dim: int,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Joins what `attend` gave for one row on each span of keys, weighted by the span's share of the softmax."""
+    row, part, cols = tl.program_id(0), tl.arange(0, PARTS), tl.arange(0, WIDTH)
+    slots = (row // q_len * parts + part) * q_len + row % q_len
+    logs = tl.load(partial_log_sums + slots, part < parts, -float("inf"))
+    highest = tl.max(logs)
+    shares = tl.exp2(logs - highest)
+    inside = (part < parts)[:, None] & (cols < head_dim)
+    values = tl.load(partial_outputs + slots[:, None] * head_dim + cols, inside, 0)
+    tl.store(output + row * head_dim + cols, tl.sum(values * shares[:, None], 0) / tl.sum(shares), cols < head_dim)
+    tl.store(log_sums + row, highest + tl.log2(tl.sum(shares)))

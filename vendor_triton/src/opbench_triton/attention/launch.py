@@ -8,84 +8,96 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from opbench_ops_attention import Operands
-from opbench_triton.attention import backward as backward_kernels, forward as forward_kernels
+from opbench_ops_attention import Mask, Operands
+from opbench_triton.attention.backward import key_gradients, query_gradients
+from opbench_triton.attention.forward import attend, merge
 from opbench_triton.attention.tiles import HOPPER, Tiles, architecture, backward_tiles, forward_tiles
-from opbench_triton.tiling import ceil_div, power_of_two
+from opbench_triton.tiling import ceil_div, multiprocessors, power_of_two
 
-_LONGEST_TILE = 256
+_MOST_PARTS = 64
+_FEWEST_STEPS = 4
 
 
 def forward(
-    operands: Operands,
-    scales: tuple[Tensor, Tensor, Tensor] | None = None,
-    blocks: tuple[Tensor, Tensor] | None = None,
-    tiles: Tiles | None = None,
+    operands: Operands, scales: tuple[Tensor, Tensor, Tensor] | None = None, blocks: tuple[Tensor, Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
     """`scales` go with fp8 operands, whose V is transposed. `blocks` are a block mask's `block_lists`."""
     q, k, v, mask, _ = operands
-    width = _width(q)
-    tiles = tiles or forward_tiles(width, q.itemsize, q.shape[2], 0)
+    heads, (q_len, head_dim), width = q.shape[0] * q.shape[1], q.shape[2:], _width(q)
+    tiles = forward_tiles(width, q.itemsize, sparse=blocks is not None)
     if blocks:
         tiles = tiles._replace(rows=math.gcd(tiles.rows, mask.block_size), keys=math.gcd(tiles.keys, mask.block_size))
-    output = torch.empty_like(q, dtype=torch.bfloat16 if q.itemsize == 1 else q.dtype)
-    log_sums = _statistics(q)
-    count = ceil_div(q.shape[2], tiles.rows)
-    forward_kernels.attend[(q.shape[0] * q.shape[1] * count,)](
+    count, steps = ceil_div(q_len, tiles.rows), ceil_div(mask.kv_len, tiles.keys)
+    span = steps if blocks or mask.mask == "causal_valid" else _span(heads * count, steps, q.device)
+    parts = ceil_div(steps, span)
+    output = partial_outputs = torch.empty_like(q, dtype=torch.bfloat16 if q.itemsize == 1 else q.dtype)
+    log_sums = partial_log_sums = q.new_empty((heads, q_len), dtype=torch.float32)
+    if parts > 1:
+        partial_outputs = log_sums.new_empty((heads, parts, q_len, head_dim))
+        partial_log_sums = log_sums.new_empty((heads, parts, q_len))
+    attend[heads * count, parts](
         q=_described(q, tiles.rows, width),
         k=_described(k, tiles.keys, width),
         v=_described(v, width, tiles.keys) if scales else _described(v, tiles.keys, width),
-        output=_described(output, tiles.rows, width),
-        log_sums=log_sums,
+        output=_described(partial_outputs, tiles.rows, width),
+        log_sums=partial_log_sums,
         scales=scales,
         block_counts=blocks[0] if blocks else None,
         block_order=blocks[1] if blocks else None,
         tiles=count,
+        span=span,
         q_blocks=blocks[1].shape[2] if blocks else 0,
         kv_blocks=blocks[1].shape[3] if blocks else 0,
         BLOCK=mask.block_size,
-        MASKED=_is_masked(operands, mask.block_size if blocks else tiles.keys),
+        MASKED=_is_masked(mask, mask.block_size if blocks else tiles.keys),
         PADDING_ROWS=mask.mask == "causal_valid",
-        **_shared_arguments(operands, log_sums, tiles),
+        **_shared_arguments(operands, tiles),
     )
+    if parts > 1:
+        merge[(heads * q_len,)](
+            partial_outputs, partial_log_sums, output, log_sums, q_len, parts, head_dim, power_of_two(parts), width
+        )
     return output, log_sums
 
 
-def backward(
-    operands: Operands, output: Tensor, log_sums: Tensor, incoming: Tensor, chosen: tuple[Tiles, Tiles] | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
+def backward(operands: Operands, output: Tensor, log_sums: Tensor, incoming: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v, mask, _ = operands
-    width = _width(q)
-    dq, dk, dv, centres = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), _statistics(q)
+    heads, width = q.shape[0] * q.shape[1], _width(q)
+    for_queries, for_keys = backward_tiles(width, q.itemsize)
+    row_tiles, key_tiles = ceil_div(mask.q_len, for_queries.rows), ceil_div(mask.kv_len, for_keys.keys)
+    dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+    padded_log_sums, centres = log_sums.new_empty((2, heads, row_tiles * for_queries.rows))
 
     def arguments(tiles: Tiles, by_rows: dict[str, Tensor], by_keys: dict[str, Tensor]) -> dict[str, Any]:
+        by_rows, by_keys = {"q": q, "d_output": incoming, **by_rows}, {"k": k, "v": v, **by_keys}
         return {
-            **{
-                name: _described(each, tiles.rows, width)
-                for name, each in {"q": q, "d_output": incoming, **by_rows}.items()
-            },
-            **{name: _described(each, tiles.keys, width) for name, each in {"k": k, "v": v, **by_keys}.items()},
-            "log_sums": log_sums,
+            **{name: _described(each, tiles.rows, width) for name, each in by_rows.items()},
+            **{name: _described(each, tiles.keys, width) for name, each in by_keys.items()},
+            "padded_log_sums": padded_log_sums,
             "centres": centres,
-            "q_len": q.shape[2],
-            **_shared_arguments(operands, log_sums, tiles),
+            "padded_len": centres.shape[1],
+            **_shared_arguments(operands, tiles),
         }
 
-    for_queries, for_keys = chosen or backward_tiles(width, q.itemsize)
-    count = ceil_div(q.shape[2], for_queries.rows)
-    backward_kernels.query_gradients[(q.shape[0] * q.shape[1] * count,)](
-        tiles=count,
-        MASKED=_is_masked(operands, for_queries.keys),
+    query_gradients[(heads * row_tiles,)](
+        log_sums=log_sums,
+        tiles=row_tiles,
+        MASKED=_is_masked(mask, for_queries.keys),
         **arguments(for_queries, {"output": output, "dq": dq}, {}),
     )
-    count = ceil_div(k.shape[2], for_keys.keys)
-    backward_kernels.key_gradients[(k.shape[0] * k.shape[1] * count,)](
-        tiles=count, MASKED=mask.has_diagonal, **arguments(for_keys, {}, {"dk": dk, "dv": dv})
+    key_gradients[(k.shape[0] * k.shape[1] * key_tiles,)](
+        tiles=key_tiles, MASKED=mask.has_diagonal, **arguments(for_keys, {}, {"dk": dk, "dv": dv})
     )
     return dq, dk, dv
 
 
-def _shared_arguments(operands: Operands, log_sums: Tensor, tiles: Tiles) -> dict[str, Any]:
+def _span(programs: int, steps: int, device: torch.device) -> int:
+    """The steps of each program. Too few queries to fill the GPU, as in decoding, share out their keys."""
+    parts = min(2 * multiprocessors(device) // programs, steps // _FEWEST_STEPS, _MOST_PARTS)
+    return ceil_div(steps, max(parts, 1))
+
+
+def _shared_arguments(operands: Operands, tiles: Tiles) -> dict[str, Any]:
     q, k, _, mask, scale = operands
     return {
         "lengths": mask.lengths,
@@ -93,31 +105,21 @@ def _shared_arguments(operands: Operands, log_sums: Tensor, tiles: Tiles) -> dic
         "heads": q.shape[1],
         "group": q.shape[1] // k.shape[1],
         "band": operands.band,
-        "padded_len": log_sums.shape[2],
+        "q_len": mask.q_len,
         "kv_len": mask.kv_len,
         "shift": mask.shift,
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
-        "maxnreg": tiles.registers,
-        "SPLIT": tiles.split,
     }
 
 
-def _is_masked(operands: Operands, keys: int) -> bool:
-    mask = operands.mask
+def _is_masked(mask: Mask, keys: int) -> bool:
     return mask.has_diagonal or mask.lengths is not None or mask.kv_len % keys != 0
 
 
 def _width(q: Tensor) -> int:
     """The tensor cores sum over at least 32 bytes, and at least 16 values."""
     return max(power_of_two(q.shape[3]), 32 if q.itemsize == 1 else 16)
-
-
-def _statistics(q: Tensor) -> Tensor:
-    """A number for each row, and zeros up to the end of any last tile, so that kernels load them without a mask."""
-    missing = -q.shape[2] % _LONGEST_TILE
-    allocate = torch.zeros if missing else torch.empty
-    return allocate((*q.shape[:2], q.shape[2] + missing), dtype=torch.float32, device=q.device)
 
 
 def _described(tensor: Tensor, rows: int, cols: int) -> TensorDescriptor | tuple[object, ...]:

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+SIZES = ["heads", "group", "band", "tiles", "q_len", "kv_len", "shift"]
+"""Arguments whose values must not cause another compilation."""
 
 
 @triton.jit

@@ -21,27 +21,31 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
-    registers: int | None = None
-    split: bool = False
 
 
-def forward_tiles(width: int, itemsize: int, q_len: int, steps: int) -> Tiles:
+# One warpgroup a program, and several programs an SM. Triton keeps a program's warps in step, so only another
+# program's products can overlap a softmax. On an H100, tiles of 128×128 with 8 warps are 7 to 25% slower.
+def forward_tiles(width: int, itemsize: int, *, sparse: bool) -> Tiles:
     if itemsize == 4:
-        return Tiles(64, 32, 4, 2) if width <= 128 else Tiles(32, 16, 4, 1)
+        return Tiles(64, 32, 4, 2) if width <= 128 else Tiles(16, 32, 8, 1)
     if architecture() != HOPPER:
         return Tiles(128, 64, 8, 2) if width <= 128 else Tiles(64, 32, 4, 1)
     if width > 128:
-        return Tiles(64, 64, 4, 2)
-    if q_len <= 64:
-        return Tiles(64, 64, 4, 3)
-    return Tiles(128, 128, 8, 2)
+        return Tiles(64, 64, 4, 1)
+    if sparse:
+        # A few blocks are too short to fill a pipeline, and without one a third program fits.
+        return Tiles(64, 128, 4, 1)
+    if itemsize == 1:
+        return Tiles(64, 128, 4, 3)
+    return Tiles(64, 64, 4, 3) if width == 128 else Tiles(64, 128, 4, 2)
 
 
 def backward_tiles(width: int, itemsize: int) -> tuple[Tiles, Tiles]:
+    """For dQ, and for dK and dV. The first's rows are a multiple of the second's."""
     if itemsize == 4:
-        return (Tiles(32, 32, 4, 1),) * 2 if width <= 128 else (Tiles(16, 16, 4, 1),) * 2
+        return (Tiles(32, 32, 4, 1),) * 2 if width <= 128 else (Tiles(16, 32, 8, 1), Tiles(16, 16, 8, 1))
     if architecture() != HOPPER:
         return (Tiles(64, 32, 4, 2), Tiles(32, 64, 4, 2)) if width <= 128 else (Tiles(32, 32, 4, 1),) * 2
     if width > 128:
         return Tiles(64, 32, 4, 2), Tiles(32, 64, 8, 1)
-    return Tiles(128, 64, 8, 3), Tiles(64, 128, 8, 2)
+    return (Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 2)) if width == 128 else (Tiles(64, 64, 4, 3),) * 2

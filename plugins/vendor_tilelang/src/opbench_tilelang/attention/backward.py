@@ -1,5 +1,7 @@
 """The backward kernels, for Hopper. A block owns a tile of dK and dV, and adds its share of dQ to an fp32 total."""
 
+# mypy: disable-error-code="valid-type"
+
 from typing import Any
 
 import tilelang.language as T
@@ -14,6 +16,7 @@ from opbench_tilelang.attention.steps import (
     load,
     parity,
     place,
+    sizes,
     tile_width,
 )
 
@@ -24,17 +27,17 @@ _SHARED = 1
 """The named barrier at which the two warpgroups meet."""
 
 
-def centre(head_dim: int, dtype: str) -> Any:
-    """Each row's weighted mean of dP, which equals dO·O. Rows past the end get zero."""
-    heads, q_len, cells = map(T.dynamic, ("heads", "q_len", "cells"))
+def differentiate(head_dim: int, dtype: str) -> Any:
+    """Works on transposed scores, so that they feed the products for dK and dV from registers.
+
+    Rows past `q_len` need no mask, since their dO reads as zero.
+    """
+    heads, kv_heads, q_len, kv_len, items, cells = sizes()
     width = tile_width(head_dim)
 
-    @T.prim_func
-    def attention_centres(
-        output: T.Tensor((heads, q_len, head_dim), dtype),
-        d_output: T.Tensor((heads, q_len, head_dim), dtype),
-        centres: T.Tensor((cells, ROWS), "float32"),
-    ):
+    @T.macro
+    def begin(output: Any, d_output: Any, centres: Any, dq: Any) -> None:
+        """Zeroes dQ, and finds each row's centre: its weighted mean of dP, which equals dO·O."""
         with T.Kernel(cells, threads=256) as cell:
             left = T.alloc_fragment((ROWS, width), dtype)
             right = T.alloc_fragment((ROWS, width), dtype)
@@ -45,23 +48,14 @@ def centre(head_dim: int, dtype: str) -> Any:
             T.copy(output[head, row : row + ROWS, 0:width], left)
             T.copy(d_output[head, row : row + ROWS, 0:width], right)
             for i, j in T.Parallel(ROWS, width):
+                dq[head, row + i, j] = 0
+            for i, j in T.Parallel(ROWS, width):
                 terms[i, j] = T.float32(left[i, j]) * T.float32(right[i, j])
             T.reduce_sum(terms, sums, dim=1)
             T.copy(sums, centres[cell, :])
 
-    return attention_centres
-
-
-def differentiate(head_dim: int, dtype: str, variant: int = 0) -> Any:
-    """Works on transposed scores, so that they feed the products for dK and dV from registers.
-
-    Rows past `q_len` need no mask, since their dO reads as zero.
-    """
-    heads, kv_heads, q_len, kv_len, items, cells = map(T.dynamic, "heads kv_heads q_len kv_len items cells".split())
-    width = tile_width(head_dim)
-
     @T.macro
-    def advance(head: T.Ref, tile: T.Ref, first, last):
+    def advance(head: T.Ref, tile: T.Ref, first: Any, last: Any) -> None:
         tile += 1
         if tile == last:
             head += 1
@@ -72,6 +66,7 @@ def differentiate(head_dim: int, dtype: str, variant: int = 0) -> Any:
         q: T.Tensor((heads, q_len, head_dim), dtype),
         k: T.Tensor((kv_heads, kv_len, head_dim), dtype),
         v: T.Tensor((kv_heads, kv_len, head_dim), dtype),
+        output: T.Tensor((heads, q_len, head_dim), dtype),
         d_output: T.Tensor((heads, q_len, head_dim), dtype),
         log_sums: T.Tensor((cells, ROWS), "float32"),
         centres: T.Tensor((cells, ROWS), "float32"),
@@ -83,7 +78,8 @@ def differentiate(head_dim: int, dtype: str, variant: int = 0) -> Any:
         shift: T.int32,
         band: T.int32,
         scale: T.float32,
-    ):
+    ) -> None:
+        begin(output, d_output, centres, dq)
         with T.Kernel(kv_heads * T.ceildiv(kv_len, KEYS), threads=CONSUMERS + WARPGROUP) as program:
             k_tile = T.alloc_shared((KEYS, width), dtype)
             v_tile = T.alloc_shared((KEYS, width), dtype)
@@ -147,21 +143,13 @@ def differentiate(head_dim: int, dtype: str, variant: int = 0) -> Any:
                     for i, j in T.Parallel(KEYS, ROWS):
                         scores[i, j] = T.exp2(scores[i, j] * (scale * LOG2_E) - row_log_sums[stage, j])
                     T.copy(scores, weights)
-                    if variant == 1:
-                        T.wgmma_gemm(weights, incoming[stage, :, :], d_values, policy=BY_ROWS)
-                        T.wait_wgmma(1)
-                    else:
-                        if variant == 2:
-                            T.warpgroup_fence_operand(scores, num_regs=KEYS * ROWS // CONSUMERS)
-                            T.mbarrier_wait_parity(kv_loaded[0], 0)
-                        T.wait_wgmma(0)
+                    T.wgmma_gemm(weights, incoming[stage, :, :], d_values, policy=BY_ROWS)
+                    T.wait_wgmma(1)
                     T.warpgroup_fence_operand(d_weights, num_regs=KEYS * ROWS // CONSUMERS)
                     for i, j in T.Parallel(KEYS, ROWS):
                         d_weights[i, j] = scores[i, j] * (d_weights[i, j] - row_centres[stage, j])
                     T.copy(d_weights, d_scores)
                     T.copy(d_scores, d_score_tiles[stage, :, :])
-                    if variant != 1:
-                        T.wgmma_gemm(weights, incoming[stage, :, :], d_values, policy=BY_ROWS)
                     T.fence_proxy_async()
                     T.sync_threads(_SHARED, CONSUMERS)
                     T.wgmma_gemm(

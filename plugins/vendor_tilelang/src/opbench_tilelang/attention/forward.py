@@ -1,5 +1,7 @@
 """The forward kernel, for Hopper. One warp loads K and V, and two warpgroups each attend for 64 queries."""
 
+# mypy: disable-error-code="valid-type"
+
 from typing import Any
 
 import tilelang.language as T
@@ -15,6 +17,7 @@ from opbench_tilelang.attention.steps import (
     load,
     parity,
     place,
+    sizes,
     tile_width,
 )
 
@@ -22,18 +25,41 @@ ROWS = 128
 
 # A finite start for the running maximum, so that a row which sees no key gets zeros and not NaN.
 _LOWEST = -1e30
+_LONG = 8192
 # Named barriers, one for each warpgroup's turn on the tensor cores and one for storing.
 _TURN, _STORED = 1, 3
 
 
-def attend(head_dim: int, dtype: str, keys: int = 0, pingpong: bool = True) -> Any:
+def keys_a_step(head_dim: int, kv_len: int) -> int:
+    """The most that shared memory holds is 3% faster on an H100, but wastes more at the ends of a short sequence."""
+    if tile_width(head_dim) == 256:
+        return 64
+    return 176 if tile_width(head_dim) == 128 and kv_len >= _LONG else 128
+
+
+def _await_turn(warpgroup: Any) -> Any:
+    """The warpgroups take turns to start their products, so that one's softmax falls under the other's."""
+    return T.call_extern("handle", "__barrier_sync_count", _TURN + warpgroup, CONSUMERS)
+
+
+def attend(head_dim: int, dtype: str, keys: int) -> Any:
     """Heads are those of the whole batch. `log_sums` gets each row's, to base 2."""
-    heads, kv_heads, q_len, kv_len, items, cells = map(T.dynamic, "heads kv_heads q_len kv_len items cells".split())
+    heads, kv_heads, q_len, kv_len, items, cells = sizes()
     width = tile_width(head_dim)
-    keys = keys or (128 if width <= 128 else 64)
 
     @T.macro
-    def soften(scores, highest, raised, decay, sums, starts, stops, key, whole, scale):
+    def soften(
+        scores: Any,
+        highest: Any,
+        raised: Any,
+        decay: Any,
+        sums: Any,
+        starts: Any,
+        stops: Any,
+        key: Any,
+        whole: Any,
+        scale: Any,
+    ) -> None:
         """One step of the online softmax."""
         if key + keys > whole:
             for i, j in T.Parallel(ROWS, keys):
@@ -52,7 +78,7 @@ def attend(head_dim: int, dtype: str, keys: int = 0, pingpong: bool = True) -> A
             sums[i] = sums[i] * decay[i] + raised[i]
 
     @T.macro
-    def accumulate(total, decay, weights, v_tiles, step):
+    def accumulate(total: Any, decay: Any, weights: Any, v_tiles: Any, step: Any) -> None:
         for i, j in T.Parallel(ROWS, width):
             total[i, j] *= decay[i]
         T.wgmma_gemm(weights, v_tiles[step % STAGES, :, :], total, policy=BY_ROWS)
@@ -69,7 +95,7 @@ def attend(head_dim: int, dtype: str, keys: int = 0, pingpong: bool = True) -> A
         shift: T.int32,
         band: T.int32,
         scale: T.float32,
-    ):
+    ) -> None:
         with T.Kernel(cells, threads=CONSUMERS + WARPGROUP) as program:
             q_tile = T.alloc_shared((ROWS, width), dtype)
             k_tiles = T.alloc_shared((STAGES, keys, width), dtype)
@@ -121,20 +147,17 @@ def attend(head_dim: int, dtype: str, keys: int = 0, pingpong: bool = True) -> A
                 soften(scores, highest, raised, decay, sums, starts, stops, first, whole, scale * LOG2_E)
                 T.copy(scores, weights)
                 T.mbarrier_wait_parity(v_loaded[0], 0)
-                if pingpong:
-                    if warpgroup == 1:
-                        T.named_barrier_arrive(_TURN, CONSUMERS)
+                if warpgroup == 1:
+                    T.named_barrier_arrive(_TURN, CONSUMERS)
                 # Each step's softmax runs while the tensor cores multiply the previous step's weights.
                 for step in T.serial(1, steps):
                     T.mbarrier_wait_parity(k_loaded[step % STAGES], parity(step))
-                    if pingpong:
-                        T.call_extern("handle", "__barrier_sync_count", _TURN + warpgroup, CONSUMERS)
+                    _await_turn(warpgroup)
                     T.wgmma_gemm(
                         q_tile, k_tiles[step % STAGES, :, :], scores, transpose_B=True, clear_accum=True, policy=BY_ROWS
                     )
                     accumulate(total, decay, weights, v_tiles, step - 1)
-                    if pingpong:
-                        T.named_barrier_arrive(_TURN + 1 - warpgroup, CONSUMERS)
+                    T.named_barrier_arrive(_TURN + 1 - warpgroup, CONSUMERS)
                     T.wait_wgmma(1)
                     T.warpgroup_fence_operand(scores, num_regs=ROWS * keys // CONSUMERS)
                     T.mbarrier_arrive(k_used[step % STAGES])
@@ -148,9 +171,8 @@ def attend(head_dim: int, dtype: str, keys: int = 0, pingpong: bool = True) -> A
                     T.warpgroup_fence_operand(total, num_regs=ROWS * width // CONSUMERS)
                     T.mbarrier_arrive(v_used[(step - 1) % STAGES])
                     T.copy(scores, weights)
-                if pingpong:
-                    if warpgroup == 0:
-                        T.call_extern("handle", "__barrier_sync_count", _TURN, CONSUMERS)
+                if warpgroup == 0:
+                    _await_turn(0)
                 accumulate(total, decay, weights, v_tiles, steps - 1)
                 for i in T.Parallel(ROWS):
                     sums[i] = T.if_then_else(sums[i] == 0, 1, sums[i])

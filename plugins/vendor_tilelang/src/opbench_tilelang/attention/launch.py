@@ -39,33 +39,35 @@ def build(case: Case) -> Callable[..., Tensor]:
 
 
 @functools.cache
-def compiled(kernel: Callable[..., Any], head_dim: int, dtype: torch.dtype, *more: Any) -> Any:
-    """Every other size is an argument, so a sweep over lengths, heads and masks compiles once."""
+def compiled(kernel: Callable[..., Any], head_dim: int, dtype: torch.dtype, *more: int) -> Any:
+    """Every other size is an argument, so a sweep over lengths, heads and masks compiles at most twice."""
     program = kernel(head_dim, str(dtype).removeprefix("torch."), *more)
     return tilelang.compile(program, target={"kind": "cuda", "arch": "sm_90a"}, pass_configs=_PASSES)
 
 
-def attend(operands: Operands, *more: Any) -> tuple[Tensor, Tensor]:
+def attend(operands: Operands) -> tuple[Tensor, Tensor]:
     q, k, v = operands[:3]
     output = torch.empty_like(q)
     tiles = q.shape[0] * q.shape[1] * -(-q.shape[2] // forward.ROWS)
     log_sums = q.new_empty((tiles, forward.ROWS), dtype=torch.float32)
-    compiled(forward.attend, q.shape[3], q.dtype, *more)(
+    compiled(forward.attend, q.shape[3], q.dtype, forward.keys_a_step(q.shape[3], k.shape[2]))(
         *_by_head(q, k, v, output), log_sums, *_mask_arguments(operands)
     )
     return output, log_sums
 
 
 def differentiate(
-    operands: Operands, output: Tensor, log_sums: Tensor, incoming: Tensor, *more: Any
+    operands: Operands, output: Tensor, log_sums: Tensor, incoming: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = operands[:3]
     log_sums = log_sums.view(-1, backward.ROWS)
-    centres = torch.empty_like(log_sums)
-    compiled(backward.centre, q.shape[3], q.dtype)(*_by_head(output, incoming), centres)
-    dq, dk, dv = torch.zeros_like(q, dtype=torch.float32), torch.empty_like(k), torch.empty_like(v)
-    compiled(backward.differentiate, q.shape[3], q.dtype, *more)(
-        *_by_head(q, k, v, incoming), log_sums, centres, *_by_head(dq, dk, dv), *_mask_arguments(operands)
+    dq, dk, dv = torch.empty_like(q, dtype=torch.float32), torch.empty_like(k), torch.empty_like(v)
+    compiled(backward.differentiate, q.shape[3], q.dtype)(
+        *_by_head(q, k, v, output, incoming),
+        log_sums,
+        torch.empty_like(log_sums),
+        *_by_head(dq, dk, dv),
+        *_mask_arguments(operands),
     )
     return dq.to(q.dtype), dk, dv
 

@@ -15,6 +15,11 @@ MASKS = ("none", "key_prefix", "causal_valid")
 KEY_PREFIX, PADDING_ROWS = 1, 2
 
 
+def sizes() -> list[Any]:
+    """The sizes that are not compiled in. A cell is one tile of one head's rows."""
+    return [T.dynamic(name) for name in ("heads", "kv_heads", "q_len", "kv_len", "items", "cells")]
+
+
 def tile_width(head_dim: int) -> int:
     """Loads fill a tile with zeros past the end of a head, and stores leave that part out."""
     return next(width for width in (64, 128, 256) if head_dim <= width)
