@@ -35,6 +35,13 @@ def clamp(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))
 
 
+def whole_row_tiling(cols: int, itemsize: int) -> Tiling:
+    """For a kernel with a program a tile, which loads whole rows, reduces them and stores them."""
+    width = power_of_two(cols)
+    warps = 4 if width < 4096 else 8 if width <= 16384 else 32
+    return Tiling(rows=max(4096 // (width * itemsize), 1), cols=width, warps=warps)
+
+
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":

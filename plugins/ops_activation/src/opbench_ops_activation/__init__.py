@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from opbench import BadCase, Case, Implementation, Op, Work, hookimpl
+from opbench_ops_activation.matches import MATCHES
 
 # In the `large` input set, values pass 89, whose exponential overflows fp32.
 _LARGE_STD = 32
@@ -111,6 +112,7 @@ def _activation(
         differentiable=arguments,
         presets=_PRESETS,
         axis="rows",
+        matches=MATCHES.get(reference.__name__, {}),
         key_aliases=_OTHER_TOOLS_KEYS,
         install_hints=_INSTALL_HINTS | (_LIGER_HINT if in_liger else {}),
     )

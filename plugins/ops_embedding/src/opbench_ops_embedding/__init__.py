@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from opbench import BadCase, Case, Implementation, Op, Work, hookimpl
+from opbench_ops_embedding.matches import MATCHES
 
 _PADDING = 0
 _MOST_GATHERED = 2**26
@@ -131,6 +132,7 @@ def opbench_ops() -> Iterator[Op]:
         differentiable="weight",
         presets=_PRESETS,
         axis="batch_size",
+        matches=MATCHES,
         key_aliases=_OTHER_TOOLS_KEYS,
         install_hints=_INSTALL_HINTS,
     )

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from opbench import BadCase, Case, Implementation, Op, Work, hookimpl
+from opbench_ops_norm.matches import MATCHES
 
 _PRESETS: dict[str, list[dict[str, Any]]] = {
     "smoke": [{"rows": 37, "cols": 129}, {"rows": 3, "cols": 4100}],
@@ -97,6 +98,7 @@ def _norm(
         differentiable=("x", *vectors),
         presets=_PRESETS,
         axis="rows",
+        matches=MATCHES[reference.__name__],
         key_aliases=_OTHER_TOOLS_KEYS,
         install_hints=_INSTALL_HINTS,
     )

@@ -14,19 +14,17 @@ from opbench_cuda.nvcc import architecture, build_library
 SOURCE = Path(__file__).with_name("bag_mean.cu")
 _C_TYPES = {torch.bfloat16: "__nv_bfloat16", torch.float16: "__half", torch.float32: "float"}
 _WIDEST_LOAD = 16
-_MOST_IN_FLIGHT = 8
 
 
 def build_flags(dtype: torch.dtype, dim: int, bag_size: int) -> tuple[str, ...]:
     width = math.gcd(dim, _WIDEST_LOAD // dtype.itemsize)
-    in_flight = _MOST_IN_FLIGHT if bag_size > _MOST_IN_FLIGHT // 2 else _MOST_IN_FLIGHT // 2
-    return f"-DVALUE={_C_TYPES[dtype]}", f"-DWIDTH={width}", f"-DIN_FLIGHT={in_flight}"
+    return f"-DVALUE={_C_TYPES[dtype]}", f"-DDIM={dim}", f"-DBAG_SIZE={bag_size}", f"-DWIDTH={width}"
 
 
 @functools.cache
-def _launcher(arch: str, flags: tuple[str, ...]) -> Callable[..., bytes | None]:
-    launch = ctypes.CDLL(str(build_library(SOURCE, arch, flags).path)).launch
-    launch.argtypes = [*[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 3, ctypes.c_void_p]
+def _launcher(arch: str, dtype: torch.dtype, dim: int, bag_size: int) -> Callable[..., bytes | None]:
+    launch = ctypes.CDLL(str(build_library(SOURCE, arch, build_flags(dtype, dim, bag_size)).path)).launch
+    launch.argtypes = [*[ctypes.c_void_p] * 3, ctypes.c_uint64, ctypes.c_void_p]
     launch.restype = ctypes.c_char_p
     return launch
 
@@ -35,15 +33,15 @@ def build(case: Case) -> Callable[..., torch.Tensor]:
     if case.mode != "fwd":
         raise Unsupported("cuembed has only a forward pass")
     arch = architecture(torch.cuda.get_device_capability(case.device))
-    launch = _launcher(arch, build_flags(case.dtype, case["dim"], case["bag_size"]))
 
     def embedding_bag_mean(weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         weight, ids = weight.contiguous(), ids.long().contiguous()
-        if (weight.dtype, weight.shape[1]) != (case.dtype, case["dim"]) or weight.data_ptr() % _WIDEST_LOAD:
-            raise Unsupported(f"the table must have the case's dtype and dim, and start on {_WIDEST_LOAD} bytes")
+        if weight.data_ptr() % _WIDEST_LOAD:
+            raise Unsupported(f"the table must start on a multiple of {_WIDEST_LOAD} bytes")
+        launch = _launcher(arch, weight.dtype, weight.shape[1], ids.shape[1])
         means = weight.new_empty(len(ids), weight.shape[1])
         stream = torch.cuda.current_stream(weight.device).cuda_stream
-        if error := launch(weight.data_ptr(), ids.data_ptr(), means.data_ptr(), *ids.shape, weight.shape[1], stream):
+        if error := launch(weight.data_ptr(), ids.data_ptr(), means.data_ptr(), len(ids), stream):
             raise RuntimeError(f"cuembed did not launch: {error.decode()}")
         return means
 

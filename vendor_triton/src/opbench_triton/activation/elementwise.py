@@ -1,6 +1,5 @@
 """GELU, SiLU and SwiGLU. Each is x · cdf(x) for some distribution; SwiGLU multiplies by a second tensor as well."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +10,12 @@ import triton.language as tl
 
 from opbench import Case
 from opbench_triton.rounding import store_rounded
-from opbench_triton.tiling import Tiling, ceil_div
+from opbench_triton.tiling import ceil_div
 
+# The bytes of each tensor that a program takes. Backward reads more tensors, so one load a thread is enough in flight.
+_FORWARD_BYTES, _BACKWARD_BYTES = 4096, 2048
 _LOG2_NORMAL_PEAK = tl.constexpr(math.log2(1 / math.sqrt(2 * math.pi)))
 _HALF_LOG2_E = tl.constexpr(math.log2(math.e) / 2)
-
-
-@functools.cache
-def choose_tiling(itemsize: int) -> Tiling:
-    return Tiling(rows=1, cols=4096 // itemsize, warps=4)
 
 
 @triton.jit
@@ -77,14 +73,9 @@ def differentiate(
         store_rounded(dvalue + index, incoming * gate * cdf, inside)
 
 
-def _launch(kernel: Any, distribution: str, first: torch.Tensor, *others: torch.Tensor | None) -> None:
-    tile, count = choose_tiling(first.itemsize), first.numel()
-    kernel[ceil_div(count, tile.cols),](first, *others, count, distribution, tile.cols, num_warps=tile.warps)
-
-
 def forward(distribution: str, x: torch.Tensor, value: torch.Tensor | None) -> torch.Tensor:
-    y = torch.empty_like(x)
-    _launch(activate, distribution, x, value, y)
+    y, tile = torch.empty_like(x), _FORWARD_BYTES // x.itemsize
+    activate[ceil_div(x.numel(), tile),](x, value, y, x.numel(), distribution, tile)
     return y
 
 
@@ -92,7 +83,8 @@ def backward(
     distribution: str, dy: torch.Tensor, x: torch.Tensor, value: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     dx, dvalue = torch.empty_like(x), None if value is None else torch.empty_like(value)
-    _launch(differentiate, distribution, dy, x, value, dx, dvalue)
+    tile = _BACKWARD_BYTES // x.itemsize
+    differentiate[ceil_div(x.numel(), tile),](dy, x, value, dx, dvalue, x.numel(), distribution, tile)
     return dx, dvalue
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from opbench import Case
 from opbench_triton.rounding import store_rounded
-from opbench_triton.tiling import Tiling, ceil_div, clamp, power_of_two
+from opbench_triton.tiling import Tiling, ceil_div, whole_row_tiling
 
 _WIDEST_TILE = 32768
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
@@ -18,11 +18,7 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 @functools.cache
 def choose_tiling(cols: int, itemsize: int, inputs: int) -> Tiling:
-    width = power_of_two(cols)
-    if width * inputs > _WIDEST_TILE:
-        return Tiling(rows=1, cols=16384, warps=32)
-    rows = max(4096 // (width * itemsize), 1)
-    return Tiling(rows, width, warps=clamp(power_of_two(cols // 1536), 4, 16))
+    return whole_row_tiling(cols, itemsize) if cols * inputs <= _WIDEST_TILE else Tiling(1, 16384, warps=32)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -35,7 +31,7 @@ def probabilities(
     y += row * COLS
     if COLS <= TILE_COLS:
         inside = (row < rows) & (lane < COLS)
-        values = tl.load(x + lane, inside, other=-float("inf"), eviction_policy="evict_first").to(tl.float32)
+        values = tl.load(x + lane, inside, other=-float("inf")).to(tl.float32)
         powers = tl.exp(values - tl.max(values, 1, keep_dims=True))
         store_rounded(y + lane, powers * (1 / tl.sum(powers, 1, keep_dims=True)), inside)
     else:
@@ -75,7 +71,7 @@ def gradient(
         incoming, chances = _load_pair(dy, y, at + start, row < rows, "evict_last")
         products += incoming * chances
     inside = (row < rows) & (last + lane < COLS)
-    incoming, chances = _load_pair(dy, y, at + last, inside, "evict_first")
+    incoming, chances = _load_pair(dy, y, at + last, inside, "")
     expected = tl.sum(products + incoming * chances, 1, keep_dims=True)
     store_rounded(dx + at + last, chances * (incoming - expected), inside)
     for done in range(TILE_COLS, last + 1, TILE_COLS):

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from opbench_triton.norm.forward import like_tile
 from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import Tiling, ceil_div, clamp, multiprocessors, power_of_two, shared_memory
 
@@ -21,13 +22,16 @@ _SHARED_RESERVE = 16384
 
 
 @functools.cache
-def choose_tiling(cols: int, itemsize: int, device: torch.device) -> Tiling:
+def choose_tiling(cols: int, itemsize: int, centred: bool, device: torch.device) -> Tiling:
     """One large tile on each multiprocessor: few threads spend least on exchanging sums, and few shares on adding."""
-    width = power_of_two(cols) if cols <= _WIDEST_TILE else _WIDEST_TILE // 2
+    width, room = power_of_two(cols), shared_memory(device) - _SHARED_RESERVE
+    # Without a bias's gradient to keep, the registers hold a row twice as long.
+    if width > _WIDEST_TILE and (centred or width > 2 * _WIDEST_TILE or 4 * width * itemsize > room):
+        width = _WIDEST_TILE // 2
     rows = 1 if cols > width else clamp(_TILE_BYTES // (width * itemsize), 1, _TALLEST_TILE)
     # Each stage after the first holds a tile of x and one of dy in shared memory.
     wanted = 1 + ceil_div(_BYTES_IN_FLIGHT, 2 * rows * min(cols, width) * itemsize)
-    fitting = 1 + (shared_memory(device) - _SHARED_RESERVE) // (2 * rows * width * itemsize)
+    fitting = 1 + room // (2 * rows * width * itemsize)
     return Tiling(rows, width, warps=8, stages=min(max(wanted, 3), fitting, 5))
 
 
@@ -51,13 +55,13 @@ def gradients(
     col_tiles: tl.constexpr = (COLS + TILE_COLS - 1) // TILE_COLS
     share, share_count = tl.program_id(0) // col_tiles, tl.num_programs(0) // col_tiles
     col = tl.program_id(0) % col_tiles * TILE_COLS + tl.arange(0, TILE_COLS)[None, :]
-    weights = tl.load(weight + col, col < COLS, other=0.0)
+    weights = tl.load(weight + like_tile(col, TILE_ROWS, COLS), col < COLS, other=0.0)
     dweight, dbias = tl.zeros([TILE_ROWS, TILE_COLS], tl.float32), tl.zeros([TILE_ROWS, TILE_COLS], tl.float32)
     for first in tl.range(share.to(tl.int64) * TILE_ROWS, rows, share_count * TILE_ROWS, num_stages=STAGES):
         row = first + tl.arange(0, TILE_ROWS)[:, None]
         inside = (row < rows) & (col < COLS)
-        normal = tl.load(x + row * COLS + col, inside, other=0.0, eviction_policy="evict_first").to(tl.float32)
-        incoming = tl.load(dy + row * COLS + col, inside, other=0.0, eviction_policy="evict_first").to(tl.float32)
+        normal = tl.load(x + row * COLS + col, inside, other=0.0).to(tl.float32)
+        incoming = tl.load(dy + row * COLS + col, inside, other=0.0).to(tl.float32)
         scale = tl.load(scales + row, row < rows, other=0.0)
         if means is not None:
             normal -= tl.load(means + row, row < rows, other=0.0)
@@ -69,9 +73,9 @@ def gradients(
             along, level = tl.load(projections + 2 * row, row < rows), tl.load(projections + 2 * row + 1, row < rows)
         elif means is not None:
             # Joined, the two sums share one exchange between warps.
-            along, level = tl.split(tl.sum(tl.join(weighted * normal, weighted), 1, keep_dims=True) / COLS)
+            along, level = tl.split(tl.sum(tl.join(weighted * normal, weighted), 1, keep_dims=True) * (1 / COLS))
         else:
-            along, level = tl.sum(weighted * normal, 1, keep_dims=True) / COLS, 0.0
+            along, level = tl.sum(weighted * normal, 1, keep_dims=True) * (1 / COLS), 0.0
         store_rounded(dx + row * COLS + col, (weighted - level - normal * along) * scale, inside)
     shares += share.to(tl.int64) * COLS + col
     tl.store(shares, tl.sum(dweight, 0, keep_dims=True), col < COLS)
@@ -125,7 +129,7 @@ def backward(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The gradients of x, the weight and, where there are `means`, the bias."""
     rows, cols = x.shape
-    tile = choose_tiling(cols, x.itemsize, x.device)
+    tile = choose_tiling(cols, x.itemsize, means is not None, x.device)
     col_tiles = ceil_div(cols, tile.cols)
     most_shares = max(multiprocessors(x.device) * tile.residents // col_tiles, 1)
     count = clamp(ceil_div(rows, tile.rows), 1, most_shares)

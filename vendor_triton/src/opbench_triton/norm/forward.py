@@ -7,18 +7,26 @@ import triton
 import triton.language as tl
 
 from opbench_triton.rounding import store_rounded
-from opbench_triton.tiling import Tiling, ceil_div, clamp, power_of_two
+from opbench_triton.tiling import Tiling, ceil_div, whole_row_tiling
 
-_WIDEST_TILE = 32768  # As fp32, half of a multiprocessor's registers.
+_WIDEST_TILE = 16384  # Any wider, and one program fills a multiprocessor, which then idles while it sums.
 
 
 @functools.cache
 def choose_tiling(cols: int, itemsize: int) -> Tiling:
-    width = power_of_two(cols)
-    if width > _WIDEST_TILE:
-        return Tiling(rows=1, cols=16384, warps=32)
-    rows = max(4096 // (width * itemsize), 1)
-    return Tiling(rows, width, warps=clamp(power_of_two(cols // 1536), 4, 16))
+    if cols <= _WIDEST_TILE:
+        return whole_row_tiling(cols, itemsize)
+    # The longer the rows, the fewer may be under way if the second read is to come from L2.
+    return Tiling(1, 8192, warps=16) if cols * itemsize <= 2**17 else Tiling(1, 16384, warps=32)
+
+
+@triton.jit
+def like_tile(col: tl.tensor, TILE_ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
+    """`col`, in a form that has for the compiler the shape and alignment of offsets into the matrix.
+
+    Otherwise it spreads the weight and the tile over its threads differently, and converts between them.
+    """
+    return tl.minimum(tl.program_id(0) + tl.arange(0, TILE_ROWS)[:, None], 0) * COLS + col
 
 
 # The width is a constant of each kernel, so that loads are as wide as the rows' alignment allows.
@@ -39,16 +47,17 @@ def whole_rows(
     row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     col = tl.arange(0, TILE_COLS)[None, :]
     inside = (row < rows) & (col < COLS)
-    values = tl.load(x + row * COLS + col, inside, other=0.0, eviction_policy="evict_first").to(tl.float32)
+    values = tl.load(x + row * COLS + col, inside, other=0.0).to(tl.float32)
     if bias is not None:
-        mean = tl.sum(values, 1, keep_dims=True) / COLS
+        mean = tl.sum(values, 1, keep_dims=True) * (1 / COLS)
         values = tl.where(col < COLS, values - mean, 0.0)
         if means is not None:
             tl.store(means + row, mean, row < rows)
-    scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / COLS + eps)
+    scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) * (1 / COLS) + eps)
     if scales is not None:
         tl.store(scales + row, scale, row < rows)
-    store_rounded(y + row * COLS + col, _affine(values * scale, weight, bias, col, col < COLS), inside)
+    scaled = _affine(values * scale, weight, bias, like_tile(col, TILE_ROWS, COLS), col < COLS)
+    store_rounded(y + row * COLS + col, scaled, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -18,9 +18,13 @@ def choose_spread(cols: int, dtype: str) -> Spread:
     return spread_row(cols, dtype, values=16, threads=256, most_lanes=512)
 
 
+def _residents(spread: Spread) -> int:
+    """The blocks that fit in a multiprocessor's registers, at eight for each value of the tile."""
+    return max(65536 // (8 * max(spread.loads * spread.vector, 16) * spread.threads), 1)
+
+
 def count_shares(cols: int, spread: Spread, multiprocessors: int) -> int:
-    """As many blocks as stay resident at 128 registers a thread."""
-    return max(multiprocessors * max(512 // spread.threads, 1) // spread.tiles(cols), 1)
+    return max(multiprocessors * _residents(spread) // spread.tiles(cols), 1)
 
 
 def kernel(cols: int, dtype: str, centred: bool, count: int, spread: Spread) -> Any:
@@ -80,6 +84,7 @@ def kernel(cols: int, dtype: str, centred: bool, count: int, spread: Spread) -> 
             T.annotate_layout(
                 spread.layouts(next_x, next_dy, weights, results, normal, weighted, dweight, dbias, terms)
             )
+            T.annotate_min_blocks_per_sm(_residents(spread))
             left = tile * width
             for i, j in T.Parallel(height, width):
                 weights[i, j] = weight[left + j]
