@@ -88,8 +88,14 @@ def test_both_passes_compile(arch, op, params, names):
     assert all(f".target sm_{arch}" in kernel.asm["ptx"] for kernel in kernels)
 
 
+@pytest.mark.parametrize("op", [*NORMS, "softmax", BAG])
+def test_overlong_rows_are_refused(op):
+    with pytest.raises(Unsupported, match="1,073,741,824 values"):
+        registry().implementation(op, "triton").build(Case({"cols": 2**30, "dim": 2**30}))
+
+
 def test_the_embedding_gradient_names_its_limit():
-    build, params = registry().implementation(BAG, "triton").build, {"batch_size": 2**26, "bag_size": 32}
+    build, params = registry().implementation(BAG, "triton").build, {"batch_size": 2**26, "bag_size": 32, "dim": 8}
     assert callable(build(Case(params, mode="fwd")))
     with pytest.raises(Unsupported, match="2,147,483,647 ids"):
         build(Case(params, mode="bwd"))

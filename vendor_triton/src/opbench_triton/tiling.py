@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from opbench import Unsupported
+
+_WIDTH_LIMIT = 2**30  # Offsets within a row have 32 bits, with room for the last tile's overhang.
 # What stands in for a GPU's figures when a kernel is interpreted, or only compiled.
 _ASSUMED_MULTIPROCESSORS = 2
 _ASSUMED_SHARED_MEMORY = 99 * 1024
@@ -33,6 +36,11 @@ def power_of_two(least: int) -> int:
 
 def clamp(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))
+
+
+def refuse_overlong_rows(cols: int) -> None:
+    if cols >= _WIDTH_LIMIT:
+        raise Unsupported(f"takes rows of fewer than {_WIDTH_LIMIT:,} values")
 
 
 def whole_row_tiling(cols: int, itemsize: int) -> Tiling:

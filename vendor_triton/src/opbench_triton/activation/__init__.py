@@ -11,4 +11,4 @@ def opbench_implementations() -> Iterator[Implementation]:
     supports = "fwd, bwd; bf16, fp16, fp32"
     for op in ("swiglu", "gelu", "silu"):
         yield triton_backend(op, f"{__name__}.elementwise:build_{op}", supports=supports)
-    yield triton_backend("softmax", f"{__name__}.softmax:build", supports=f"{supports}; any width")
+    yield triton_backend("softmax", f"{__name__}.softmax:build", supports=f"{supports}; any width below 2³⁰")

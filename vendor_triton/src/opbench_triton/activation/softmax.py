@@ -10,7 +10,7 @@ import triton.language as tl
 
 from opbench import Case
 from opbench_triton.rounding import store_rounded
-from opbench_triton.tiling import Tiling, ceil_div, whole_row_tiling
+from opbench_triton.tiling import Tiling, ceil_div, refuse_overlong_rows, whole_row_tiling
 
 _WIDEST_TILE = 32768
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
@@ -117,4 +117,5 @@ def softmax(x: torch.Tensor) -> torch.Tensor:
 
 
 def build(case: Case) -> Callable[..., torch.Tensor]:
+    refuse_overlong_rows(case["cols"])
     return softmax

@@ -8,6 +8,7 @@ import torch
 from opbench import Case, Unsupported
 from opbench_triton.embedding.backward import MOST_IDS, backward
 from opbench_triton.embedding.forward import forward
+from opbench_triton.tiling import refuse_overlong_rows
 
 
 class _BagMean(torch.autograd.Function):
@@ -28,6 +29,7 @@ def embedding_bag_mean(weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
 
 
 def build(case: Case) -> Callable[..., torch.Tensor]:
+    refuse_overlong_rows(case["dim"])
     if case.mode != "fwd" and case["batch_size"] * case["bag_size"] > MOST_IDS:
         raise Unsupported(f"the backward pass takes at most {MOST_IDS:,} ids")
     return embedding_bag_mean

@@ -9,4 +9,6 @@ from opbench_triton.backend import triton_backend
 @hookimpl
 def opbench_implementations() -> Iterator[Implementation]:
     for op in ("rms_norm", "layer_norm"):
-        yield triton_backend(op, f"{__name__}.function:build", supports="fwd, bwd; bf16, fp16, fp32; any width")
+        yield triton_backend(
+            op, f"{__name__}.function:build", supports="fwd, bwd; bf16, fp16, fp32; any width below 2³⁰"
+        )

@@ -8,6 +8,7 @@ import torch
 from opbench import Case
 from opbench_triton.norm.backward import backward
 from opbench_triton.norm.forward import forward
+from opbench_triton.tiling import refuse_overlong_rows
 
 
 class _Norm(torch.autograd.Function):
@@ -31,4 +32,5 @@ def norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 
 
 def build(case: Case) -> Callable[..., torch.Tensor]:
+    refuse_overlong_rows(case["cols"])
     return norm

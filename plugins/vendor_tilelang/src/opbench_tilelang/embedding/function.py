@@ -10,7 +10,7 @@ import torch
 from opbench import Case, Unsupported
 from opbench_tilelang.embedding import kernels
 
-_LIMIT = 2**30  # Ids and rows are counted in 32 bits, with room for the last block's overhang.
+_LIMIT = 2**30  # Ids, rows and columns are counted in 32 bits, with room for the last block's overhang.
 
 
 @functools.cache
@@ -54,6 +54,6 @@ def embedding_bag_mean(weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
 
 
 def build(case: Case) -> Callable[..., torch.Tensor]:
-    if max(case["batch_size"] * case["bag_size"], case["vocab_size"] + 1) >= _LIMIT:
-        raise Unsupported(f"takes fewer than {_LIMIT:,} ids and table rows")
+    if max(case["batch_size"] * case["bag_size"], case["vocab_size"] + 1, case["dim"]) >= _LIMIT:
+        raise Unsupported(f"takes fewer than {_LIMIT:,} ids, table rows and values in a row")
     return embedding_bag_mean

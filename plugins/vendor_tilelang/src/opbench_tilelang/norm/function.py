@@ -10,7 +10,7 @@ import torch
 from opbench import Case, Unsupported
 from opbench_tilelang.norm import backward, forward
 
-_ROW_LIMIT = 2**30  # Rows are counted in 32 bits, with room for the last tile's overhang.
+_LIMIT = 2**30  # Rows and columns are counted in 32 bits, with room for the last tile's overhang.
 
 
 class _Kernels:
@@ -59,8 +59,8 @@ _norm: Callable[..., torch.Tensor] = _Norm.apply
 
 
 def _build(case: Case, *, centred: bool) -> Callable[..., torch.Tensor]:
-    if case["rows"] >= _ROW_LIMIT:
-        raise Unsupported(f"takes fewer than {_ROW_LIMIT:,} rows")
+    if max(case["rows"], case["cols"]) >= _LIMIT:
+        raise Unsupported(f"takes fewer than {_LIMIT:,} rows and columns")
     multiprocessors = torch.cuda.get_device_properties(case.device).multi_processor_count
     dtype = str(case.dtype).removeprefix("torch.")
     kernels = _compiled(case["cols"], dtype, centred, case.mode != "fwd", multiprocessors)
