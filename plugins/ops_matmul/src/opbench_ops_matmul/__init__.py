@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from opbench import Implementation, Op, hookimpl
 from opbench_ops_matmul import dense, grouped, torch_calls
-from opbench_ops_matmul.tiers import TIERS, Tier, tier_of
+from opbench_ops_matmul.tiers import LONGEST_FAST_SUM, Tier, tier_of
 
-__all__ = ["TIERS", "Tier", "tier_of"]
+__all__ = ["LONGEST_FAST_SUM", "Tier", "tier_of"]
 
 
 @hookimpl

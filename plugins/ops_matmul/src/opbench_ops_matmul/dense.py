@@ -6,6 +6,7 @@ import torch
 
 from opbench import BadCase, Case, Expected, Op, Work, dtype_name
 from opbench_ops_matmul import products
+from opbench_ops_matmul.matches import MATCHES
 from opbench_ops_matmul.tiers import Operand, arguments, operand_bytes, tier_of, with_tier_dtype
 
 TRITON_HINT = "install opbench with its `cuda` extra, or `pip install ./vendor_triton` in a checkout"
@@ -83,6 +84,7 @@ OP = Op(
     resolve=_resolve,
     presets=_PRESETS,
     axis="M",
+    matches=MATCHES,
     key_aliases={"quant": "quant_algo", "num_tokens": "M", "hidden_size": "K", "new_hidden_size": "N"},
     ignored_keys=("group_size", "scale_alg"),
     install_hints={"triton": TRITON_HINT, "tilelang": "install opbench with its `tilelang` extra"},

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from opbench import Case, Unsupported
 from opbench_ops_matmul import dense, grouped
-from opbench_ops_matmul.tiers import Operand, tier_of
+from opbench_ops_matmul.tiers import LONGEST_FAST_SUM, Operand, tier_of
 
 Product = Callable[..., torch.Tensor]
 
@@ -29,7 +29,9 @@ def build_matmul(case: Case) -> Product:
         return _int8_matmul
     if format == "fp8" and _capability(case) >= _ADA:
         _require_multiples(case, sizes, 16, "torch._scaled_mm")
-        return _fp8_matmul
+        fast = case["K"] <= LONGEST_FAST_SUM
+        case.record("fast_accumulation", fast)
+        return functools.partial(_fp8_matmul, fast=fast)
     return _emulation(case, dense.matmul)
 
 
@@ -54,11 +56,8 @@ def _int8_matmul(x: torch.Tensor, weight: torch.Tensor, x_scale: Any, weight_sca
     return torch.mul(sums * x_scale, weight_scale, out=torch.empty_like(sums, dtype=torch.bfloat16))
 
 
-_scaled_mm = functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)
-
-
-def _fp8_matmul(x: torch.Tensor, weight: torch.Tensor, x_scale: Any, weight_scale: Any) -> torch.Tensor:
-    return _scaled_mm(x, weight, x_scale, weight_scale)
+def _fp8_matmul(x: torch.Tensor, weight: torch.Tensor, x_scale: Any, weight_scale: Any, fast: bool) -> torch.Tensor:
+    return torch._scaled_mm(x, weight, x_scale, weight_scale, out_dtype=torch.bfloat16, use_fast_accum=fast)
 
 
 def _dynamic_int8_groups(

@@ -1,0 +1,167 @@
+"""The product kernel: interpreted, compiled without a device, and on a GPU."""
+
+import pytest
+import torch
+from hypothesis import given, strategies
+
+import opbench
+from opbench import Unsupported, registry
+from opbench_ops_matmul import LONGEST_FAST_SUM
+from opbench_triton.matmul import formats, plans, product
+from opbench_triton.matmul.plans import Gpu, Problem
+from support.compiling import ARCHITECTURES, SHARED_MEMORY, compiled_for, resources
+from support.memory_bound import assert_correct
+from support.products import (
+    GROUPED_SHAPE,
+    MOST_TILES,
+    TIERS,
+    assert_product_past_two_billion,
+    case_of,
+    check_plans,
+    forcing,
+)
+
+H100 = Gpu(90, 132, SHARED_MEMORY[90])
+CHECK_ONLY = {"check_only": True}
+
+
+@pytest.fixture
+def _interpreted(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+
+
+@pytest.mark.usefixtures("_interpreted")
+def test_every_tier_is_right_in_the_interpreter():
+    cases = {
+        "matmul": [
+            {"M.K.N": [[5, 67, 19], [0, 8, 8], [3, 0, 8]], "quant": TIERS["matmul"]},
+            {"M.K.N": [[130, 40, 8]], "quant": TIERS["matmul"][-2:]},
+            {"M.K.N": [[5, 67, 19]], "dtype": ["fp16", "fp32"]},
+        ],
+        "grouped_matmul": {GROUPED_SHAPE: [[2, 33, 17, 5, 1], [0, 8, 8, 2, 1]], "quant": TIERS["grouped_matmul"]},
+    }
+    rows = opbench.run(cases, backend="triton", device="cpu", keys=CHECK_ONLY)
+    assert_correct(rows)
+    assert all(("emulated" in row.resolved_backend) == ("MX" in row.case["quant_algo"]) for row in rows)
+
+
+@pytest.mark.usefixtures("_interpreted")
+def test_each_way_to_load_split_and_store_is_right_in_the_interpreter():
+    largest = f"sm90-tile{len(plans.TILES['half']) - 1}"
+    ways = [
+        ("matmul", {"M.K.N": [[131, 70, 259]]}, [largest]),
+        ("matmul", {"M.K.N": [[140, 9, 33]]}, ["sm90-tile0"]),
+        ("matmul", {"M.K.N": [[3, 600, 9]], "quant": ["NO_QUANT", "W8A8"]}, ["sm90-tile0-split", "sm89-tile0-split"]),
+        ("grouped_matmul", {GROUPED_SHAPE: [[25, 9, 33, 3, 2]], "routing": "skewed"}, ["sm89-tile0", largest]),
+    ]
+    for op, cases, backends in ways:
+        assert_correct(check_plans(op, {"dtype": "fp16", **cases}, backends, "cpu"))
+
+
+def compiled(op, arch, choose=plans.choose, **params):
+    case = case_of(op, **params)
+    with compiled_for(arch) as kernels:
+        product.build_for(case, Gpu(arch, 132, SHARED_MEMORY[arch]))(**registry().op(op).inputs(case), choose=choose)
+    return kernels
+
+
+SMALL = {"M": 16, "K": 256, "N": 256, "num_tokens": 16, "hidden_size": 256, "moe_inter": 256, "experts": 3, "top_k": 1}
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("op", "tier", "names"),
+    [
+        ("matmul", "NO_QUANT", "multiply"),
+        ("matmul", "W4A4_MXFP4", "expand_mx multiply"),
+        ("grouped_matmul", "W8A8_DYNAMIC", "quantize_rows list_row_tiles multiply"),
+    ],
+)
+def test_the_largest_tile_compiles_for_tensor_cores(arch, op, tier, names):
+    def largest(problem, gpu):
+        return [plan for plan in plans.candidates(problem, gpu) if plan.splits == 1][-1]
+
+    kernels = compiled(op, arch, largest, **SMALL, quant_algo=tier)
+    assert [kernel.name.strip("_") for kernel in kernels] == names.split()
+    assert {80: "mma.sync", 90: "wgmma.mma_async"}[arch] in kernels[-1].asm["ptx"]
+    assert arch == 80 or resources(kernels[-1])["STACK"] == 0
+
+
+def test_a_split_fp8_product_compiles():
+    kernels = compiled("matmul", 90, forcing(0, split=True), **SMALL, quant_algo="W8A8_FP8")
+    assert [kernel.name for kernel in kernels] == ["multiply", "add_splits"]
+
+
+@given(
+    strategies.sampled_from(list(plans.TILES)),
+    *[strategies.integers(1, 2**20)] * 3,
+    strategies.sampled_from([0, 1, 200]),
+    strategies.sampled_from([H100, Gpu(80, 108, 163 * 1024), Gpu(89, 24, 99 * 1024)]),
+)
+def test_every_product_gets_a_plan_that_fits(kind, rows, cols, depth_bytes, experts, gpu):
+    tile, splits = plans.choose(Problem(kind, rows, cols, depth_bytes, 0 if kind == "fp8" else experts), gpu)
+    assert tile.stages >= 2
+    assert (tile.stages - 1) * (tile.rows + tile.cols) * tile.depth_bytes <= gpu.shared_bytes
+    assert kind != "fp8" or depth_bytes / splits <= LONGEST_FAST_SUM
+    assert len(plans.TILES[kind]) <= MOST_TILES
+
+
+def test_plans_keep_the_gpu_busy():
+    square, deep = (plans.choose(Problem("half", *sizes, 0), H100) for sizes in [(8192, 8192, 16384), (1, 256, 65536)])
+    assert (square.tile[:2], square.splits) == ((128, 256), 1)
+    assert (deep.tile.rows, deep.splits > 4) == (16, True)
+
+
+@pytest.mark.parametrize(
+    ("op", "params", "arch", "limit"),
+    [
+        ("matmul", {"quant_algo": "W8A8_FP8"}, 80, "sm_89"),
+        ("matmul", {}, 75, "sm_80"),
+        ("matmul", {"dtype": "tf32"}, 90, "tf32"),
+        ("matmul", {"K": 2**30 + 1}, 90, "1,073,741,824"),
+        ("grouped_matmul", {"experts": 4097}, 90, "4,096"),
+    ],
+)
+def test_limits_are_named(op, params, arch, limit):
+    with pytest.raises(Unsupported, match=limit):
+        product.build_for(case_of(op, **params), H100._replace(arch=arch))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", TIERS)
+@pytest.mark.parametrize("preset", ["odd", "standard"])
+def test_presets_pass(op, preset):
+    keys = {"quant": TIERS[op], "dtype": ["bf16", "fp16", "fp32"], **CHECK_ONLY}
+    assert_correct(opbench.run(op, backend="triton", preset=preset, keys=keys))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", TIERS)
+def test_every_plan_passes(op):
+    backends = [f"sm90-tile{index}{split}" for index in range(MOST_TILES) for split in ("", "-split")] + ["sm89-tile0"]
+    shape = {"M.K.N": [100, 1040, 528]} if op == "matmul" else {GROUPED_SHAPE: [150, 208, 272, 7, 3]}
+    assert_correct(check_plans(op, {**shape, "quant": TIERS[op]}, backends, "cuda"))
+
+
+@pytest.mark.gpu
+def test_a_long_fp8_sum_stays_accurate():
+    keys = {"M": 256, "K": 131072, "N": 256, "quant": "W8A8_FP8", **CHECK_ONLY}
+    assert_correct(opbench.run("matmul", backend="torch,triton", keys=keys))
+
+
+@pytest.mark.gpu
+def test_formats_agree_with_the_core_to_the_bit():
+    x = case_of("matmul", "cuda").randn(300, 1001) * torch.logspace(-30, 30, 300, device="cuda")[:, None].bfloat16()
+    x[7] = 0
+    assert all(map(torch.equal, formats.quantize_rows(x), opbench.quantize(x, "int8")))
+    for format in ("mxfp8", "mxfp4"):
+        values, scales = opbench.quantize(x, format)
+        truth = opbench.dequantize(values, scales, format, length=1001, dtype=torch.bfloat16)
+        assert torch.equal(formats.expand_mx(values, scales)[:, :1001], truth)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", TIERS)
+@pytest.mark.parametrize("large", ["x", "weight", "out"])
+def test_past_two_billion_elements(op, large):
+    assert_product_past_two_billion(op, "triton", large)
