@@ -4,35 +4,8 @@ import shlex
 
 import opbench
 from opbench_kernel_files.sources import kernel_source, kernelbench_candidate, kernelbench_problem
-from support.kernel_files import EXAMPLES, run_kernel, statuses
+from support.kernel_files import CHALLENGE, EXAMPLES, NEW_HEADER, run_kernel, statuses
 
-CHALLENGE = """
-import ctypes
-import torch
-from core.challenge_base import ChallengeBase, OutTensor, RandTensor
-
-class Challenge(ChallengeBase):
-    {header}
-
-    def reference_impl(self, input, output, N):
-        assert input.shape == (N,) and input.dtype == torch.float32
-        output[0] = input.max()
-
-    def get_solve_signature(self):
-        floats = ctypes.POINTER(ctypes.c_float)
-        return {{"input": (floats, "in"), "output": (floats, "out"), "N": (ctypes.c_int, "in")}}
-
-    def generate_example_test(self):
-        return {{"N": 2, "input": torch.tensor([1.0, 2.0], device="cuda"), "output": torch.empty(1, device="cuda")}}
-
-    def generate_functional_test(self):
-        tests = ((1, 0), (9, -5))
-        return [{{"input": RandTensor((n,), low, low + 1), "output": OutTensor((1,)), "N": n}} for n, low in tests]
-
-    def generate_performance_test(self):
-        return {{"input": torch.rand(500).cuda(), "output": torch.zeros(1).to("cuda"), "N": 500}}
-"""
-NEW_HEADER = "name, atol, rtol = 'Max', 1e-5, 0"
 OLD_HEADER = "def __init__(self): super().__init__(name='Max', atol=1e-5, rtol=0, num_gpus=1, access_tier='free')"
 
 MODEL = """

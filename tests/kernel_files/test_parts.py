@@ -123,6 +123,7 @@ def test_references_of_every_style_fill_the_output(function):
         (200, Work(read_bytes=1e8, flops=1e11), "compute"),
         (200, Work(read_bytes=5e8, flops=1e9), "memory"),
         (9000, Work(read_bytes=1e8), "compute"),
+        (45, Work(read_bytes=2e6, flops=3e8), "compute"),
     ],
 )
 def test_the_limit_is_named(microseconds, work, kind):

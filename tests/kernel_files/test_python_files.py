@@ -151,6 +151,7 @@ def test_triton_is_checked_in_its_interpreter_on_a_cpu(cli):
         (["--wramup=10"], "--wramup is neither a flag nor a size that the kernel takes; did you mean --warmup?"),
         (["--mode=3"], "--mode is neither"),
         (["--N=1.5"], "N must be a whole number"),
+        (["--N=1,000,000"], "write thousands without one"),
         (["--repeat=0"], "repeat must be 1 or more"),
         (["--gpu=x"], "--gpu"),
         (["--shape", "x=M,N"], "--shape has no use here"),

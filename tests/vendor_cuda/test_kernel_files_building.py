@@ -14,6 +14,7 @@ NO_CONST = """
 #include "solve.h"
 #include "my types.h"
 
+namespace mine::v2 {
 static void solve(real* x, double alpha, real* total, real* y, long long n, float beta, bool flip, int8_t mode) {
   for (long long i = 0; i < n; ++i) {
     *total += x[i];
@@ -23,6 +24,7 @@ static void solve(real* x, double alpha, real* total, real* y, long long n, floa
   if (mode == 2) x[0] = 0;
   if (mode == 3) y[7] = float(y[7]);
   if (mode == 4) *total += x[n];
+}
 }
 int main() {}
 """

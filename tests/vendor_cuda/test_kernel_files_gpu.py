@@ -1,6 +1,8 @@
+from importlib.util import find_spec
+
 import pytest
 
-from support.kernel_files import EXAMPLES, needs_nvcc, run_kernel, statuses
+from support.kernel_files import CHALLENGE, EXAMPLES, NEW_HEADER, needs_nvcc, run_kernel, statuses
 
 pytestmark = [pytest.mark.gpu, needs_nvcc]
 
@@ -67,3 +69,81 @@ def test_the_sanitizer_and_the_profiler(cli, write):
     assert "sum_broken.cu:" in racing["racecheck"]["places"][0]
     assert "Invalid __global__ read" in far["memcheck"]["places"][0]
     assert [each["blocks"] for each in summary["profile"]["kernels"]] == [1024]
+
+
+def test_habits_of_real_files(cli, write):
+    """Two versions with the same names and statics, one that expects host memory, and one that calls cuBLAS."""
+    write("ref.py", "def reference(x, y, factor):\n    y.copy_(x * factor)")
+    versioned = """
+        #include <cuda_fp16.h>
+        template <int> float gain() {{ static float kept = {0}; return kept; }}
+        template <int> __global__ void k(const float* x, float* y, float factor) {{ *y = *x * factor / {0}; }}
+        extern "C" void solve(const float* x, float* y, half factor, int n) {{
+          for (int i = 0; i < n; ++i) k<0><<<1, 1>>>(x + i, y + i, __half2float(factor) * gain<0>());
+          cudaDeviceSynchronize();
+        }}
+    """
+    staged = """
+        #include "solve.h"
+        __global__ void k(float* x, float factor) { x[threadIdx.x] *= factor; }
+        void solve(const float* x, float* y, float factor, int n) {
+          float* own;
+          cudaMalloc(&own, 4 * n);
+          cudaMemcpy(own, x, 4 * n, cudaMemcpyHostToDevice);
+          k<<<1, n>>>(own, factor);
+          cudaMemcpy(y, own, 4 * n, cudaMemcpyDeviceToHost);
+          cudaFree(own);
+        }
+    """
+    library = """
+        #include <cublas_v2.h>
+        void solve(const float* in, float* out, float a, int count) {
+          static cublasHandle_t handle;
+          if (!handle) cublasCreate(&handle);
+          cublasSaxpy(handle, count, &a, in, 1, out, 1);
+        }
+    """
+    texts = {"v1": versioned.format(1), "v2": versioned.format(2), "staged": staged, "library": library}
+    outcome, summary = run_kernel(
+        cli, *(write(f"{name}.cu", text) for name, text in texts.items()), "--n=8", quick=PEAKS
+    )
+    print(outcome.stdout)
+    assert statuses(summary) == ["ok"] * 4
+
+
+def test_a_challenge(cli, write):
+    write("challenge.py", CHALLENGE.format(header=NEW_HEADER))
+    text = """
+        __global__ void k(const float* a, float* b, size_t n) { *b = *a; while (n--) *b = fmaxf(*b, a[n]); }
+        extern "C" void solve(const float* a, float* b, size_t n) { k<<<1, 1>>>(a, b, n); }
+    """
+    assert statuses(run_kernel(cli, write("starter/k.cu", text), quick=PEAKS)[1]) == ["ok"] * 4
+
+
+def test_tilelang(cli, write):
+    if not find_spec("tilelang"):
+        pytest.skip("needs TileLang")
+    write("ref.py", "def reference(x):\n    return 2 * x")
+    text = """
+        import functools
+        import tilelang
+        import tilelang.language as T
+        import torch
+
+        @functools.cache
+        def compiled(n):
+            @T.prim_func
+            def double(x: T.Tensor((n,), "float32"), y: T.Tensor((n,), "float32")):
+                with T.Kernel(T.ceildiv(n, 128), threads=128) as block:
+                    for i in T.Parallel(128):
+                        y[block * 128 + i] = 2 * x[block * 128 + i]
+            return tilelang.compile(double)
+
+        def setup(N):
+            return {"inputs": {"x": torch.randn(N), "y": torch.empty(N)}, "outputs": ["y"]}
+
+        def run_kernel(x, y):
+            compiled(len(x))(x, y)
+    """
+    _, summary = run_kernel(cli, write("k.py", text), quick=PEAKS)
+    assert (summary["status"], summary["dims"]) == ("ok", {"N": 1_000_000}), summary["error"]

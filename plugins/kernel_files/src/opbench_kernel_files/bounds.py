@@ -33,19 +33,24 @@ def bound_of(row: Result, peaks: Peaks) -> Bound | None:
     tflops, peak = row.metrics.get("tflops"), peaks.tflops_for(row.work.dtype or row.case.get("dtype"))
     compute = tflops / peak if tflops and peak else 0
     launches = sum(row.timing.kernels.values()) if row.timing.kernels else 1
-    moving = f"{rate:,.1f} GB/s, {memory:.0%} of the peak"
+    moving = f"{rate:,.1f} GB/s, {_share(memory)}"
     if row.work.moved_bytes is None:
         moving += ", if it uses all of each guessed buffer"
     shortest = _CALL_ON_A_CPU_US if row.platform == "cpu" else _LAUNCH_US
     if max(memory, compute) < _SUBSTANTIAL and row.time_us < shortest * launches:
         evidence = f"{format_time(row.time_us / launches)} a launch is mostly fixed cost ({moving})"
         return Bound("launch", evidence, "a profile would show little: try larger sizes, or fuse it with a neighbour")
+    computing = f"{tflops:,.2f} TFLOP/s, {_share(compute)}" if compute else "its FLOPs are not known"
     if compute > memory:
-        return Bound("compute", f"{tflops:,.2f} TFLOP/s, {compute:.0%} of the peak", _advice(compute))
-    if memory < _SLIGHT and not compute:
-        evidence = f"it moves only {moving}, so arithmetic or latency takes the time; its FLOPs are not known"
+        return Bound("compute", computing, _advice(compute))
+    if memory < _SLIGHT:
+        evidence = f"memory is nearly idle ({moving}; {computing}), so instructions or their latency take the time"
         return Bound("compute", evidence, _advice(memory))
     return Bound("memory", moving, _advice(memory))
+
+
+def _share(share: float) -> str:
+    return f"{share:.0%} of the peak" if share <= 1 else "above the peak"
 
 
 def _advice(share: float) -> str:

@@ -34,8 +34,12 @@ def read_kernels(request: Request) -> dict[str, Kernel]:
     entries = sources.entries_against(request.against) if request.against else python_text.ENTRIES
     paths = list(dict.fromkeys(map(sources.existing, request.files)))
     kernels = [_with_backend(sources.read_kernel(path, entries), request.backend) for path in paths]
-    root = os.path.commonpath([path.parent for path in paths])
-    return {os.path.relpath(kernel.path, root): kernel for kernel in kernels}
+    named = {}
+    for kernel in kernels:
+        # Only files of the same name need their folders to tell them apart.
+        root = os.path.commonpath([path.parent for path in paths if path.name == kernel.path.name])
+        named[os.path.relpath(kernel.path, root)] = kernel
+    return named
 
 
 def find_reference(request: Request, kernels: Sequence[Kernel]) -> ReferenceFile | None:

@@ -12,7 +12,11 @@ Kind = Literal["function", "challenge", "kernelbench"]
 
 _SUFFIX = "_ref.py"
 _LEVELS_TO_A_CHALLENGE = 3
-_MARKS: dict[str, Kind] = {"Challenge": "challenge", "reference": "function", "get_inputs": "kernelbench"}
+_MARKS: dict[Kind, set[str]] = {
+    "challenge": {"Challenge"},
+    "function": {"reference"},
+    "kernelbench": {"Model", "get_inputs"},
+}
 
 
 class ReferenceFile(NamedTuple):
@@ -22,7 +26,7 @@ class ReferenceFile(NamedTuple):
 
 def read_reference(path: Path, kernel: Kernel) -> ReferenceFile:
     defined = python_text.definitions(python_text.parse(path))
-    kinds = [kind for name, kind in _MARKS.items() if name in defined]
+    kinds = [kind for kind, names in _MARKS.items() if names <= defined.keys()]
     fitting = [kind for kind in kinds if (kind == "kernelbench") == (kernel.entry == "ModelNew")]
     if fitting:
         return ReferenceFile(path, fitting[0])
@@ -44,7 +48,7 @@ def _discover(kernel: Kernel) -> ReferenceFile | None:
     folder = kernel.path.parent
     if beside := _beside(kernel.path, folder):
         return read_reference(beside, kernel)
-    if {"reference", "get_inputs"} & kernel.definitions and "setup" in kernel.definitions:
+    if "reference" in kernel.definitions or _MARKS["kernelbench"] <= kernel.definitions:
         return read_reference(kernel.path, kernel)
     # A file farther away may be about something else, so one that does not fit is passed over.
     for path in _farther(kernel.path):

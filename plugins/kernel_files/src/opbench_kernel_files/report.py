@@ -12,6 +12,7 @@ from opbench_kernel_files.outcome import Outcome, plain_names
 
 _HASH_DIGITS = 12
 _LABEL_WIDTH = 11
+_SMALL_ERROR = 0.01
 _ROLES = {"in": "input", "out": "output", "zeroed": "output, starts at zero", "inout": "output", "scratch": "scratch"}
 
 Line = tuple[str, str]
@@ -70,7 +71,10 @@ def _verdict(outcome: Outcome, name: str, row: Result) -> Iterator[Line]:
         fresh = any(each.extra.get("compiled") for each in rows)
         built = f", {'compiled' if fresh else 'cached build'} for {row.extra['arch']}"
     yield "device", f"{row.device}{built}"
-    yield "case", f"{format_case(row.case)} {row.mode}".strip() + (f" (1 of {len(rows)})" if rows[1:] else "")
+    yield (
+        "case",
+        f"{format_case(row.case)} {row.mode}".strip() + (f" (the table has all {len(rows)})" if rows[1:] else ""),
+    )
     if buffers := [each for each in row.extra.get("arguments", ()) if "shape" in each]:
         lines = [f"{each['name']}: {each['type'][7:-1]} {each['shape']}, {_ROLES[each['role']]}" for each in buffers]
         if row.extra["lengths_guessed"]:
@@ -107,7 +111,7 @@ def _check(row: Result, rows: Sequence[Result]) -> Iterator[Line]:
 
 
 def _cases(passed: int, rows: Sequence[Result]) -> str:
-    return f"{passed} of {len(rows)} cases" if rows[1:] else "at these sizes alone (a list such as --N=1,257 sweeps)"
+    return f"{passed} of {len(rows)} cases" if rows[1:] else "this one case"
 
 
 def _previews(row: Result) -> Iterator[Line]:
@@ -153,9 +157,14 @@ def _hints(outcome: Outcome, row: Result) -> Iterator[str]:
         yield f"look for memory, race and synchronisation bugs{tool}"
     if row.status == "rejected" and "changed its argument" in reason and form:
         yield "if it is meant to be written, say so with --role NAME=inout or --role NAME=scratch"
-    elif form == "signature" and row.extra.get("lengths_guessed", True) and "nvcc failed" not in reason:
+    elif form == "signature" and row.extra.get("lengths_guessed", True) and _may_be_an_overrun(row):
         yield "if a buffer's guessed length is wrong, give its shape, as in --shape A=M,K"
-    if row.status == "mismatch" and "RMS error" in reason:
-        yield "if it multiplies in TF32 on purpose, give --dtype=tf32; otherwise --atol and --rtol set the tolerance"
+    if row.status == "mismatch" and row.check and (row.check.max_rel_error or 1) < _SMALL_ERROR:
+        yield "the error is small: --dtype=tf32 allows TF32 products, and --atol and --rtol set the tolerance"
     if row.status == "mismatch" and not form and "nan for" in reason:
         yield "if it adds to its output, give --role NAME=zeroed"
+
+
+def _may_be_an_overrun(row: Result) -> bool:
+    reason = row.reason or ""
+    return row.status == "crash" or "reference_failed" in row.flags or "wrote outside" in reason or "nan for" in reason

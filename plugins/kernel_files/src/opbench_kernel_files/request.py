@@ -1,5 +1,6 @@
 """What `opbench kernel` was asked to do."""
 
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -53,6 +54,9 @@ class Request:
             # Without an op to choose from, these can only be parameters of the kernel.
             rest["keys"] |= {f"arg_{name}": _split(rest[name]) for name in ("mode", "preset") if rest[name]}
             rest["mode"] = rest["preset"] = ()
+        for key, values in rest["keys"].items():
+            if any(re.fullmatch(r"0\d\d", str(each)) for each in values[1:]):
+                raise BadInput(f"a comma in --{key} starts the next value of a sweep; write thousands without one")
         if (gpu := rest.pop("gpu")) is not None:
             rest["device"] += (str(gpu),)
         given = {name: value for name in SETTING_FLAGS if (value := rest.pop(name)) is not None}

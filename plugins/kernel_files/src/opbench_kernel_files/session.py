@@ -72,7 +72,7 @@ def _carry_out(outcome: Outcome, flags: Collection[str]) -> None:
 def _refuse_strange_sizes(outcome: Outcome, flags: Collection[str]) -> None:
     """Planning starts a worker, which a bare `--compile-only` can do without."""
     request = outcome.request
-    if request.keys or request.against or request.buffers.shapes:
+    if request.keys or request.ref or request.against or request.buffers.shapes:
         reference = planning.find_reference(request, list(outcome.kernels.values()))
         outcome.plan = planning.plan(request, outcome.kernels, reference, flags)
         outcome.reference = reference

@@ -9,6 +9,7 @@ from opbench import Result, to_json, write_text
 from opbench_kernel_files.bounds import buffer_bytes
 from opbench_kernel_files.model import Findings, Kernel, source_hash
 from opbench_kernel_files.outcome import Outcome, plain_names
+from opbench_kernel_files.request import DEFAULT_SETTINGS
 
 FORMAT = 1
 
@@ -66,6 +67,11 @@ def _entry(outcome: Outcome, name: str, row: Result | None) -> dict[str, Any]:
         "signature": [{"type": each.type, "name": each.name, "is_const": each.is_const} for each in kernel.parameters],
         "status": "error" if compiled and compiled.error else "ok",
         "error": compiled and compiled.error,
+    }
+    entry |= {
+        name: int(value)
+        for name, value in request.settings.items()
+        if name in DEFAULT_SETTINGS and str(value).isdecimal()
     }
     if compiled and not kernel.is_python:
         entry |= {"arch": compiled.arch, "compiled": compiled.fresh}

@@ -75,11 +75,13 @@ def _with_shim(file: CudaFile) -> str:
     for name, function in entries(file).items():
         codes = ", ".join(str(_size_code(each)) for each in function.parameters)
         read = ", ".join(f"{each.name}: {each.dtype or each.type}" for each in function.parameters)
+        if space := function.namespace:
+            lines.append(f"namespace {space} {{}}\nusing namespace {space};")
         lines += [
-            f"static_assert(opbench_shim::has_sizes<{codes}>(&{function.name}),",
+            f"static_assert(opbench_shim::has_sizes<{codes}>(&{name}),",
             f'  "opbench read {name} as ({read}), and the compiler does not: write its types out without macros");',
             f'extern "C" __attribute__((visibility("default"))) const char* opbench_{name}(const char* slots) {{',
-            f"  return opbench_shim::call(&{function.name}, slots);",
+            f"  return opbench_shim::call(&{name}, slots);",
             "}\n",
         ]
     return "\n".join(lines)

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,9 @@ from opbench_kernel_files.model import KernelSpec, Parameter, source_hash
 from opbench_kernel_files.worker.calling import BACKWARD, Entry, callable_for
 
 _SLOT_BYTES = 8
+
+_failures: dict[Hashable, str] = {}
+"""So that a sweep waits for a compile error once."""
 
 
 def implementation(source: Source) -> Implementation:
@@ -32,11 +35,17 @@ def implementation(source: Source) -> Implementation:
 
 
 def _build(spec: KernelSpec, files: Sequence[str], case: Case) -> Callable[..., Any]:
-    case.record("source_sha256", source_hash(files))
+    case.record("source_sha256", digest := source_hash(files))
     file = CudaFile(Path(files[0]))
     arch = spec.build.arch or nvcc.architecture(torch.cuda.get_device_capability(case.device))
     case.record("arch", arch)
-    built = building.build(file, spec.build, arch, cutlass=spec.backend == "cutlass")
+    if (attempt := (digest, arch, spec.build)) in _failures:
+        raise nvcc.CompileError(_failures[attempt])
+    try:
+        built = building.build(file, spec.build, arch, cutlass=spec.backend == "cutlass")
+    except nvcc.CompileError as error:
+        _failures[attempt] = str(error)
+        raise
     case.record("compiled", built.compiled)
     library = ctypes.CDLL(str(built.path))
     entries = {

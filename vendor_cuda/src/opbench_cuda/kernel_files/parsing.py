@@ -25,8 +25,8 @@ _ALIAS_TEXT = re.compile(r"[\w:\s*]+")
 
 
 class Function(NamedTuple):
-    name: str
-    """With its namespaces."""
+    namespace: str
+    """Where it seems to be. Conditional code can make the parser miss the end of a namespace."""
     parameters: tuple[Parameter, ...]
 
 
@@ -106,8 +106,8 @@ class CudaFile:
         if [_text(each) for each in nodes] == ["void"]:
             nodes = []
         spaces = [_text(each.child_by_field_name("name")) for each in _ancestors(declarator, "namespace_definition")]
-        name = "::".join(filter(None, [*reversed(spaces), _text(declarator.child_by_field_name("declarator"))]))
-        return Function(name, tuple(self._parameter(node, index) for index, node in enumerate(nodes)))
+        parameters = tuple(self._parameter(node, index) for index, node in enumerate(nodes))
+        return Function("::".join(filter(None, reversed(spaces))), parameters)
 
     def _parameter(self, node: Node, index: int) -> Parameter:
         where = f"{self.path}:{node.start_point.row + 1}"

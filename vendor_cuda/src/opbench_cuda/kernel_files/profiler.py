@@ -17,7 +17,7 @@ _MOST_KERNELS = 20
 _LONGEST_NAME = 70
 _SATURATED_PERCENT = 60
 """Below this on both sides, Nsight Compute's own rule looks to latency."""
-_METRICS = {
+METRICS = {
     "nanoseconds": "gpu__time_duration.sum",
     "compute_percent": "sm__throughput.avg.pct_of_peak_sustained_elapsed",
     "memory_percent": "gpu__compute_memory_throughput.avg.pct_of_peak_sustained_elapsed",
@@ -57,7 +57,7 @@ def profile(job: Job, report: Path) -> Findings:
 def summarise(table: str, saved: Path) -> Findings:
     rows = csv.DictReader(io.StringIO(table[max(table.find('"ID"'), 0) :]))
     kernels = [_kernel(row) for row in rows if row.get("Kernel Name")]
-    if not kernels or any(None in (each[name] for name in _METRICS) for each in kernels):
+    if not kernels or any(None in (each[name] for name in METRICS) for each in kernels):
         return Findings(verdict="unavailable", lines=(f"no profile: {saved} lacks the usual counters",))
     lines = [line for each in kernels for line in _lines(each)]
     details = {"kernels": kernels, "report": str(saved)}
@@ -65,7 +65,7 @@ def summarise(table: str, saved: Path) -> Findings:
 
 
 def _kernel(row: Mapping[str, str]) -> dict[str, Any]:
-    figures = {name: _number(row.get(metric)) for name, metric in _METRICS.items()}
+    figures = {name: _number(row.get(metric)) for name, metric in METRICS.items()}
     stalls = {found[1]: _number(text) or 0 for name, text in row.items() if (found := _STALL.fullmatch(name))}
     stalls.pop("selected", None)  # A warp that is issuing.
     compute, memory = figures["compute_percent"] or 0, figures["memory_percent"] or 0

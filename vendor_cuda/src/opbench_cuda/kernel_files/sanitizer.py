@@ -18,6 +18,7 @@ _TOTAL = re.compile(r"ERROR SUMMARY: (\d+) error|RACECHECK SUMMARY: \d+ hazards?
 _FAULT = re.compile(r"(?:(?:Error|Warning): )?(Invalid|Race|Barrier error|Malloc|Misaligned|Potential|Program hit).*")
 _DETAIL = re.compile(r"(at|and (Read|Write)|by thread|and is) ")
 _OFFSET = re.compile(r"\+0x[0-9a-f]+| at 0x[0-9a-f]+| \[\d+ hazards\]")
+_SIGNATURE = re.compile(r"\(.*\)")
 _EXACT_ALLOCATIONS = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 
 
@@ -47,8 +48,10 @@ def summarise(tool: str, output: str) -> Findings:
     ]
     for place, count in places.most_common(_MOST_PLACES):
         example = next(each for each in faults if _place(each) == place)
-        circumstances = [line for line in example if line.startswith(("by thread", "and is"))]
-        lines.append(f"  {count} × {place}" + (f"; first {' '.join(circumstances)}" if circumstances else ""))
+        thread = next((line for line in example if line.startswith("by thread")), "")
+        offset = next((line.removeprefix("and is") for line in example if line.startswith("and is")), "")
+        lines.append(f"  {count} × {place}")
+        lines += [f"      first {thread}{',' * bool(offset)}{offset}"] if thread else []
     return Findings(verdict="faulty", lines=tuple(lines), details={"errors": len(faults), "places": list(places)})
 
 
@@ -74,4 +77,8 @@ def _faults(output: str) -> list[list[str]]:
 
 
 def _place(fault: list[str]) -> str:
-    return _OFFSET.sub("", " ".join(line for line in fault if not line.startswith(("by thread", "and is"))))
+    """What happened at which source line, without what differs between threads and instructions."""
+    lines = (
+        _SIGNATURE.sub("", _OFFSET.sub("", line)) for line in fault if not line.startswith(("by thread", "and is"))
+    )
+    return " ".join(dict.fromkeys(lines))
