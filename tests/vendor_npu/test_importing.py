@@ -42,6 +42,7 @@ def test_kernel_details(cli, write):
     "saved",
     [
         table().encode("utf-8-sig"),
+        f"Step 1,,\n\n{table()}Total,,,,,2193.674,,\n".encode(),
         table(delimiter="\t").encode("utf-16"),
         ("sep=;\r\n" + table(delimiter=";", duration=lambda text: text.replace(".", ","))).encode(),
         table(duration=lambda text: text.replace(".", ",")).encode(),

@@ -5,6 +5,7 @@ import csv
 import functools
 import io
 import re
+import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
@@ -15,6 +16,7 @@ from opbench import BadInput
 LARGEST_BYTES = 256 * 2**20
 
 _HEAD_BYTES = 2**14
+_MOST_TITLE_LINES = 20
 _SEPARATORS = ",;\t|"
 _MISSING = ("", "N/A", "NA")
 _CONTROL_ROWS = ("PROFILING_ENABLE", "PROFILING_DISABLE", "PLACE_HOLDER_SQE", "PROFILER_TRACE_EX")
@@ -79,6 +81,7 @@ def read_tasks(path: Path, only: Collection[str] = ()) -> list[Task]:
         line: row
         for line, row in _rows(path, text, separator, layout)
         if {_cell(row, layout.core), _cell(row, layout.name)}.isdisjoint(_CONTROL_ROWS)
+        and (_cell(row, layout.core) or _cell(row, layout.start or layout.core))  # A row of totals has neither.
         and (not only or _cell(row, layout.core) in only)
     }
     durations = _numbers(path, rows, layout.duration, separator)
@@ -114,11 +117,11 @@ def _decoded(path: Path, most: int) -> str:
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return unicodedata.normalize("NFKC", data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
 
 
 def _header(text: str) -> tuple[Layout, str] | None:
-    for line in text[:_HEAD_BYTES].lstrip().splitlines()[:2]:  # The first may be Excel's `sep=;`.
+    for line in text[:_HEAD_BYTES].splitlines()[:_MOST_TITLE_LINES]:
         for separator in _SEPARATORS:
             names = set(map(_folded, line.split(separator)))
             if layout := next((each for each in LAYOUTS if each.required <= names), None):
@@ -151,7 +154,9 @@ def _numbers(path: Path, rows: Mapping[int, Mapping[str, str]], column: str, sep
     numbers = {}
     for line, text in texts.items():
         if not _NUMBER.fullmatch(plain := grouping.sub("", text).replace(point, ".")):
-            raise BadInput(f"{path}:{line}: {column} must be a number from 0 up, not {text[:40] or 'nothing'!r}")
+            raise BadInput(
+                f"{path}:{line}: {column} must be a number from 0 up, not {repr(text[:40]) if text else 'missing'}"
+            )
         numbers[line] = Decimal(plain)
     return numbers
 
