@@ -5,6 +5,9 @@ TORCH := $(shell grep '^torch==' requirements-dev.txt)
 TRITON := $(shell grep '^triton==' requirements-dev.txt)
 HAS_NVIDIA = $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo yes)
 
+# Packages are installed without bytecode, so each worker would otherwise compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint dist system-packages
 
 ## Installs opbench into .venv-run, and runs every op. `make run ARGS="rms_norm --mode bwd"` passes arguments.

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from importlib.metadata import version
 from typing import Protocol
 
 import torch
@@ -28,10 +29,13 @@ class CuptiTracer:
     batch: int | None = None
 
     def __init__(self) -> None:
+        own, torchs = (str(each).partition(".")[0] for each in (version("cupti-python"), torch.version.cuda))
+        if own != torchs:
+            raise OpbenchError(f"it is for CUDA {own}; install 'cupti-python=={torchs}.*'")
         from cupti import cupti
 
         self._cupti = cupti
-        self._buffers = Buffers(cupti, str(torch.version.cuda).partition(".")[0])
+        self._buffers = Buffers(cupti, torchs)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[list[Activity]]:

@@ -1,7 +1,6 @@
 """The one timing loop."""
 
 import contextlib
-import gc
 import math
 import time
 from collections import Counter
@@ -10,6 +9,7 @@ from contextlib import AbstractContextManager
 from statistics import median
 
 from opbench import stats
+from opbench.garbage import no_collection
 from opbench.model.result import Timing
 from opbench.model.settings import Settings
 from opbench.model.summary import PRECISION, sample_flags, with_samples
@@ -183,7 +183,7 @@ class Series:
 
 def sample_together(rivals: Sequence[Series], settings: Settings) -> None:
     """Samples in turns until every series is satisfied, so that drift hits them alike."""
-    with _no_collection():
+    with no_collection():
         for series in rivals:
             series.warm_up()
         if not settings.sustain:
@@ -203,14 +203,3 @@ def _take_turns(rivals: Sequence[Series]) -> None:
             if not series.exhausted:
                 series.take_turn(shared=len(order) > 1)
         order.reverse()  # Going first must not be an advantage.
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
