@@ -124,3 +124,9 @@ def test_only_the_honest_kernel_passes(situation, dtype):
     assert rows["honest"].correct, rows["honest"].reason
     assert not rows["honest"].flags.count("weak_check")
     assert {fault: rows[fault].status for fault in wrong} == dict.fromkeys(wrong, "mismatch")
+
+
+def test_a_gradient_that_cancels_to_zero_may_keep_the_error_of_its_terms():
+    case = sized(1, 1, 1, 1, 1, 64, dtype="fp32")
+    rows = [run_here(FA, {"torch": None}, case=case, mode="bwd", seed=seed, check_only=True) for seed in range(20)]
+    assert [each["torch"].reason for each in rows] == [None] * 20

@@ -122,8 +122,9 @@ class _Solver:
         weights, variances, output, output_variance = self._forward(chunk)
         centred = product(d_output, v.mT).sub_((d_output * output).sum(-1, keepdim=True))
         d_scores, d_variances = weights * centred, variances * centred.square_()
-        # Kernels centre with the output as they stored it, which shifts a whole row of dS at once.
-        stored_variance = output_variance + (self._steps.weight * output).square()
+        # Kernels centre with the output as they stored it, which shifts a whole row of dS at once. dP and the
+        # centre are sums like a score, and their errors remain where the two cancel, as for a row with one key.
+        stored_variance = output_variance + ((self._steps.weight + self._steps.score) * output).square()
         shift = (d_output.square() * stored_variance).sum(-1, keepdim=True)
         dq_variance = product(d_variances, k.square()) + shift * product(weights, k).square()
         dk_variance = _summed(d_variances, q.square()) + _summed(weights.square(), shift * q.square())
