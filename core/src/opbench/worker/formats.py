@@ -123,7 +123,7 @@ def _e2m1_codes(elements: torch.Tensor) -> torch.Tensor:
 def _as_blocks(tensor: torch.Tensor) -> torch.Tensor:
     missing = -tensor.shape[-1] % MX_BLOCK
     padded = functional.pad(tensor, (0, missing)) if missing else tensor
-    return padded.unflatten(-1, (padded.shape[-1] // MX_BLOCK, MX_BLOCK))
+    return padded.reshape(*padded.shape[:-1], padded.shape[-1] // MX_BLOCK, MX_BLOCK)
 
 
 def _look_up(table: list[float], codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

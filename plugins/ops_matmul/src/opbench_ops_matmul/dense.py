@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from opbench import BadCase, Case, Expected, Op, Work, dtype_name
+from opbench import BadCase, Case, Expected, Op, Work, torch_dtype
 from opbench_ops_matmul import products
 from opbench_ops_matmul.matches import MATCHES
 from opbench_ops_matmul.tiers import Operand, arguments, operand_bytes, tier_of, with_tier_dtype
@@ -64,7 +64,7 @@ def _resolve(params: dict[str, Any]) -> dict[str, Any]:
     params = with_tier_dtype(params)
     if params["sp_size"] < 1:
         raise BadCase("sp_size must be 1 or more")
-    if params["dst_dtype"] is not None and dtype_name(params["dst_dtype"]) != params["dtype"]:
+    if params["dst_dtype"] is not None and torch_dtype(params["dst_dtype"]) != torch_dtype(params["dtype"]):
         raise BadCase(f"this product's output is {params['dtype']}, so dst_dtype cannot be {params['dst_dtype']}")
     return {**params, "M": params["M"] // params["sp_size"], "sp_size": 1, "dst_dtype": None}
 

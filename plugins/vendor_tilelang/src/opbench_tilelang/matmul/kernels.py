@@ -1,5 +1,7 @@
 """The product kernels. K and N are compiled in; M is not, so that a sweep over tokens compiles once."""
 
+# mypy: disable-error-code="valid-type"
+
 from typing import Any, NamedTuple
 
 import tilelang.language as T
@@ -32,7 +34,7 @@ def portable(depth: int, col_count: int, dtype: str, tile: Tile) -> Any:
         x: T.Tensor((row_count, depth), dtype),
         weight: T.Tensor((depth, col_count), dtype),
         out: T.Tensor((row_count, col_count), dtype),
-    ):
+    ) -> None:
         with T.Kernel(T.ceildiv(row_count, rows), T.ceildiv(col_count, cols), threads=threads) as (down, across):
             x_tile = T.alloc_shared((rows, step_depth), dtype)
             weight_tile = T.alloc_shared((step_depth, cols), dtype)
@@ -75,7 +77,7 @@ def hopper(depth: int, col_count: int, dtype: str, tile: Tile, programs: int, tr
         out: T.Tensor((row_count, col_count), out_dtype),
         x_scale: T.Tensor((row_count,), "float32"),
         weight_scale: T.Tensor((col_count,), "float32"),
-    ):
+    ) -> None:
         with T.Kernel(programs, threads=threads + _WARPGROUP) as program:
             x_tiles = T.alloc_shared((stages, rows, step_depth), dtype)
             weight_tiles = T.alloc_shared((stages, *oriented(step_depth, cols)), dtype)
