@@ -2,6 +2,8 @@
 
 import shlex
 
+import pytest
+
 import opbench
 from opbench_kernel_files.sources import kernel_source, kernelbench_candidate, kernelbench_problem
 from support.kernel_files import CHALLENGE, EXAMPLES, NEW_HEADER, run_kernel, statuses
@@ -102,13 +104,14 @@ def test_against_an_op_forward_and_backward(cli, write):
     assert "--rivals=torch --mode=fwd,bwd" in outcome.stdout
 
 
-def test_against_an_op_repeats_its_usual_sweep(cli, write):
-    first, before = run_kernel(cli, write("k.py", RETURNS), "--against=rms_norm", "--dtype=fp32", "--check_only")
-    cli(*shlex.split(first.stdout.splitlines()[-1])[1:], "--out=again")
-    assert len(before["results"]) > 1
-    assert [each["dims"]["cols"] for each in before["results"]] == [
-        row.case["cols"] for row in opbench.load("again") if row.candidate
-    ]
+@pytest.mark.parametrize("sizes", [[], ["--num_tokens=2,3", "--hidden_size=8"]])
+def test_against_an_op_repeats_its_sweep(cli, write, sizes):
+    first, before = run_kernel(
+        cli, write("k.py", RETURNS), "--against=rms_norm", "--dtype=fp32", "--check_only", *sizes
+    )
+    again = cli(*shlex.split(first.stdout.splitlines()[-1])[1:], "--json").json
+    assert len(before["results"]) == 2
+    assert [each["dims"] for each in again["results"]] == [each["dims"] for each in before["results"]]
 
 
 def test_a_file_as_a_backend_from_python(write):

@@ -23,11 +23,16 @@ _LIKE_A_FLAG = 0.8
 
 @frozen(kw_only=True)
 class Plan:
-    kernels: dict[str, Kernel]
-    """By the name that their rows have as `candidate`."""
-    reference: ReferenceFile | None
     form: Form | None
     jobs: list[Job]
+    parameters: dict[str, str]
+    """The op's parameters, by each name that they may be typed as."""
+
+    def set_by(self, key: str) -> list[str]:
+        """The parameters that a typed key sets: none for a setting, and several for a dotted key."""
+        folded = {name.lower(): parameter for name, parameter in self.parameters.items()}
+        parts = [] if key.lower().startswith("bench.") else key.replace("-", "_").split(".")
+        return [self.parameters.get(part) or folded[part.lower()] for part in parts if part.lower() in folded]
 
 
 def read_kernels(request: Request) -> dict[str, Kernel]:
@@ -51,12 +56,16 @@ def find_reference(request: Request, kernels: Sequence[Kernel]) -> ReferenceFile
 def plan(request: Request, kernels: dict[str, Kernel], reference: ReferenceFile | None, flags: Collection[str]) -> Plan:
     keys, defaults = dict(request.keys), {f"bench.{name}": value for name, value in request.settings.items()}
     known: list[Source] = []
+    aliases: dict[str, str] = {}
     form = None
     if request.against:
         op = opbench.catalogue(plugin=request.plugin).op(request.against)
         name, rivals = op.name, request.rivals or [each.name for each in op.backends if each.by_default]
         defaults |= _dtype_of_signature(op, list(kernels.values()))
         op_sources = (op.source,) if op.source else ()
+        aliases = {alias: each for alias, each in op.key_aliases.items() if each in op.params} | {
+            each: each for each in op.params
+        }
     else:
         form, name, problem = _problem(request, list(kernels.values()), reference)
         known, rivals, op_sources = [problem], ["torch"] if reference else [], ()
@@ -94,7 +103,13 @@ def plan(request: Request, kernels: dict[str, Kernel], reference: ReferenceFile 
         for job in jobs
         if job.candidate in kernels or job.backend in asked or (job.backend in rivals and not job.unsupported)
     ]
-    return Plan(kernels=kernels, reference=reference, form=form, jobs=_without_needless_checks(wanted, kernels))
+    names = {f"arg_{name}": name for name in jobs[0].case}
+    names |= dict.fromkeys(("seqlen", "seq_len"), jobs[0].axis) if jobs[0].axis else {}
+    return Plan(
+        form=form,
+        jobs=_without_needless_checks(wanted, kernels),
+        parameters=aliases | names | {name: name for name in jobs[0].case},
+    )
 
 
 def _with_backend(kernel: Kernel, backend: str) -> Kernel:

@@ -16,8 +16,8 @@ _ALWAYS_SHOWN = ("scope", "cache")
 
 def defaults(plan: Plan, request: Request) -> list[str]:
     """The sizes that the user left to us, as flags."""
-    typed = {_folded(key) for key in request.keys}
-    left = {name: value for name, value in _shared_sizes(plan).items() if name.lower() not in typed}
+    typed = {name for key in request.keys for name in plan.set_by(key)}
+    left = {name: value for name, value in _shared_sizes(plan).items() if name not in typed}
     return [f"--{name}={_spelled([value])}" for name, value in left.items() if name != "dtype" or not plan.form]
 
 
@@ -61,14 +61,14 @@ def command(outcome: Outcome, flags: Collection[str]) -> str:
 
 
 def _sweep(plan: Plan, request: Request, flags: Collection[str]) -> list[str]:
-    jobs, sizes = plan.jobs, _shared_sizes(plan)
-    names = {name.lower() for job in jobs for name in job.case}
-    typed = {key: values for key, values in request.keys.items() if _folded(key) not in map(str.lower, sizes)}
-    keys = {_unambiguous(name): [value] for name, value in sizes.items()}
-    keys |= {key: values for key, values in typed.items() if _folded(key) in names}
-    keys |= {key: values for key, values in typed.items() if _folded(key) not in SETTING_FLAGS}
+    jobs = plan.jobs
+    typed = {key: plan.set_by(key) for key in request.keys}
+    swept = {key: request.keys[key] for key, names in typed.items() if names and request.keys[key][1:]}
+    varied = {name for key in swept for name in typed[key]}
+    keys = {_unambiguous(name): [value] for name, value in _shared_sizes(plan).items() if name not in varied} | swept
+    keys |= {key: request.keys[key] for key, names in typed.items() if not names and _folded(key) not in SETTING_FLAGS}
     for name in _ALWAYS_SHOWN:
-        if not {name, f"bench.{name}"} & keys.keys() and not any("scope_fallback" in job.flags for job in jobs):
+        if name not in map(_folded, keys) and not any("scope_fallback" in job.flags for job in jobs):
             keys[name] = _distinct(getattr(job.settings, name) for job in jobs)
     words = []
     for key, values in keys.items():
@@ -85,11 +85,9 @@ def _sweep(plan: Plan, request: Request, flags: Collection[str]) -> list[str]:
         words += [f"--rivals={','.join(rivals)}"] * bool(rivals)
         words.append(f"--mode={','.join(_distinct(job.mode for job in jobs))}")
         # With no size given, the op's usual sweep ran; naming sizes would replace it.
-        usual = "smoke" if jobs[0].platform == "cpu" else "standard"
-        swept = names - {name.lower() for name in sizes} - set(map(_folded, request.keys))
-        if presets := request.preset or (
-            (usual,) if swept and not names - {"dtype"} & set(map(_folded, request.keys)) else ()
-        ):
+        usual = ("smoke" if jobs[0].platform == "cpu" else "standard",)
+        sized = any(name != "dtype" for names in typed.values() for name in names)
+        if presets := request.preset or (() if sized else usual):
             words.append(f"--preset={','.join(presets)}")
     return [*words, f"--device={','.join(_distinct(each for job in jobs for each in job.device_ids))}"]
 
@@ -105,7 +103,7 @@ def _unambiguous(name: str) -> str:
 
 
 def _folded(key: str) -> str:
-    return key.lower().replace("-", "_").removeprefix("arg_").removeprefix("bench.")
+    return key.lower().replace("-", "_").removeprefix("bench.")
 
 
 def _spelled(values: Iterable[Any]) -> str:
