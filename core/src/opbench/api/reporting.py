@@ -1,9 +1,7 @@
 """From run folders to reports."""
 
-import contextlib
-import gc
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from opbench.analysis.filters import row_filter
 from opbench.analysis.report import Report
 from opbench.api.planning import Names, PathLike
 from opbench.errors import BadInput
+from opbench.garbage import no_collection
 from opbench.model.extensions import Reporter
 from opbench.model.run import Run
 from opbench.reporters.spreadsheet import edited_peaks
@@ -39,7 +38,7 @@ def merge(
     else each run's own. `only` takes the texts of `--filter`.
     """
     given = read_settings(keys or {}, ("peak_flops", "peak_bw"))
-    with _no_collection():
+    with no_collection():
         runs = filtered(runs_in(paths), only)
         ops = {row.op for run in runs for row in run.results} if edits else ()
         edited = edited_peaks(Path(edits or ""), ops)
@@ -61,7 +60,7 @@ def report(
         Path(out).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"cannot write a report to {out}: {error.strerror}; choose a folder with --out") from None
-    with _no_collection():
+    with no_collection():
         for reporter in reporters:
             reporter.write(merged, Path(out))
     return merged
@@ -97,15 +96,3 @@ def _reporters(formats: Sequence[str]) -> list[Reporter]:
     if "html" in chosen and "html" not in installed:
         raise BadInput("html needs opbench-report-html: `pip install ./plugins/report_html` in a checkout")
     return [plugins.extension("reporters", name) for name in dict.fromkeys(chosen or usual_formats())]
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Rows form no cycles, and looking for them among millions of objects would double the time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
