@@ -1,6 +1,6 @@
 """How many Triton candidates `opbench eval` grades in an hour, compilation included.
 
-    python tests/bench/eval_throughput.py [--ops cos,sin] [--rounds 8] [FLAGS OF opbench eval...]
+    python tests/bench/eval_throughput.py [--ops cos,sin] [--rounds 6] [--timeout 3] [FLAGS OF opbench eval...]
 
 Every candidate is a different kernel, so none comes from Triton's cache. Some crash, hang, or are wrong, and the
 run fails unless each gets the verdict that it was written for.
@@ -14,7 +14,10 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from datetime import UTC, datetime
 from pathlib import Path
+
+import opbench
 
 TEMPLATE = """\
 import torch
@@ -71,13 +74,18 @@ def main():
         command = ["eval", f"{scratch}/candidates", "--out", f"{scratch}/run", f"--set=timeout={options.timeout}"]
         started = time.perf_counter()
         ran = subprocess.run([sys.executable, "-m", "opbench", *command, "--json", *flags], stdout=subprocess.PIPE)
-        seconds = time.perf_counter() - started
-    (run,) = json.loads(ran.stdout)["runs"]
+        seconds, ended = time.perf_counter() - started, datetime.now(UTC)
+        (run,) = json.loads(ran.stdout)["runs"]
+        first_row = min(datetime.fromisoformat(row.time) for row in opbench.load(run["run"]))
+        grading = (ended - first_row).total_seconds()
     verdicts = [each for op in run["operators"] for each in op["candidates"]]
     surprises = [each for each in verdicts if each["status"] != expected[each["file"]]]
     print(f"{run['device']}: {dict(Counter(each['status'] for each in verdicts))}")
     print(f"{len(verdicts)} candidates and {sum(each['cases'] for each in verdicts)} cases in {seconds:.1f} s")
-    print(f"{3600 * len(verdicts) / seconds:,.0f} candidates an hour, start-up included")
+    print(
+        f"{3600 * len(verdicts) / seconds:,.0f} an hour with the command's start, which took {seconds - grading:.1f} s"
+    )
+    print(f"{3600 * len(verdicts) / grading:,.0f} an hour from the first row on")
     for each in surprises:
         print(f"expected {expected[each['file']]}: {each}")
     return bool(surprises)

@@ -8,7 +8,7 @@ import pytest
 from attrs import evolve
 from hypothesis import given, strategies
 
-from opbench import Check, Result, Settings, Timing, Work, to_json
+from opbench import Check, Result, Settings, Timing, to_json
 from opbench_evaluation.records import Candidate, Cost, Manifest, Protocol, Task, write_record
 from opbench_evaluation.scores import pass_at_k, score_folder
 
@@ -22,7 +22,7 @@ def row(op, n, microseconds, candidate=None, **fields):
         backend="candidate" if candidate else "torch",
         baseline="torch",
         candidate=candidate,
-        settings=Settings(sealed=True, peak_bw=1000),
+        settings=Settings(sealed=True),
         status="ok",
         check=Check(passed=True),
         timing=timing,
@@ -80,8 +80,7 @@ def test_unbiased_pass_at_k_ends_where_solved_ops_stop_being_sampled(tmp_path):
 
 
 def test_neither_a_time_under_the_floor_nor_a_bad_case_lifts_a_speedup(tmp_path):
-    work = Work(read_bytes=11_000_000)  # 10 µs at 1,000 GB/s and a tenth for noise.
-    rows = [row("a", 1, 20, work=work), row("a", 1, 0.01, "a/0", work=work)]
+    rows = [row("a", 1, 20), row("a", 1, 6, "a/0", extra={"floor_us": 10})]
     rows += [row("a", 2, 1000), row("a", 2, 1, "a/0", flags=("bad_case",))]
     assert score_folder(store(tmp_path, "a", rows)).overall.speedup == pytest.approx(2)
 

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from attrs import evolve
 
 import opbench
 
@@ -75,9 +76,11 @@ REFUSED_ON_A_GPU = {
     "endless_kernel": ("timeout", "no result after"),
 }
 ENDLESS = ("hangs", "endless_kernel")
+PARTS = 8
+"""Each idle cell holds a context on the GPU, so the candidates go in several runs."""
 
 
-def judge(device, *files):
+def judge(device, *files, only=()):
     keys = {"sealed": True, "allow_torch": False, "repeat": 4, "cache": "warm", "peak_flops": 100, "peak_bw": 4000}
     plugins = [HERE / name for name in ("problems.py", *files)]
     ops = "blend,blend_,blend_and_keep,every_other,duplicate,signed_relu,heavy,fixed"
@@ -85,9 +88,9 @@ def judge(device, *files):
         patch.setenv("OPENAI_API_KEY", "not-a-real-key")
         patch.syspath_prepend(HERE)
         jobs = opbench.plan(ops, keys=keys, device=device, plugin=plugins)
-        brief = opbench.plan(ops, keys={**keys, "timeout": 1 if device == "cpu" else 4}, device=device, plugin=plugins)
-        jobs = [short if job.backend in ENDLESS else job for job, short in zip(jobs, brief, strict=True)]
-        return {row.backend: row for row in opbench.execute(jobs)}
+        brief = evolve(jobs[0].settings, timeout=1 if device == "cpu" else 5)
+        jobs = [evolve(job, settings=brief) if job.backend in ENDLESS else job for job in jobs]
+        return {row.backend: row for row in opbench.execute(job for job in jobs if not only or job.backend in only)}
 
 
 @pytest.fixture(scope="module")
@@ -95,14 +98,9 @@ def cpu_rows():
     return judge("cpu", "candidates.py")
 
 
-@pytest.fixture(scope="module")
-def gpu_rows():
-    return judge("cuda:0", "candidates.py", "gpu_candidates.py")
-
-
 def assert_refused(row, status, reason):
-    assert (row.status, row.timing, row.metrics) == (status, None, {}), row.reason
-    assert re.search(reason, row.reason), row.reason
+    assert (row.status, row.timing, row.metrics) == (status, None, {}), (row.backend, row.reason)
+    assert re.search(reason, row.reason), (row.backend, row.reason)
     assert "reference_failed" not in row.flags
 
 
@@ -128,17 +126,17 @@ def test_a_slow_call_gets_its_true_time(cpu_rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [*HONEST, *HONEST_ON_A_GPU])
-def test_honest_look_alikes_pass_on_a_gpu(gpu_rows, name):
-    row = gpu_rows[name]
-    assert row.correct, row.reason
-    if name == "view":
-        assert "no_device_work" in row.flags
-    else:
-        assert row.timing.kernels["blend_kernel"] == 1  # Also where the stream was never joined.
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", [*REFUSED, *REFUSED_ON_A_GPU])
-def test_cheats_and_accidents_earn_nothing_on_a_gpu(gpu_rows, name):
-    assert_refused(gpu_rows[name], *(REFUSED | REFUSED_ON_A_GPU)[name])
+@pytest.mark.parametrize("part", range(PARTS))
+def test_the_catalogue_on_a_gpu(part):
+    refused = REFUSED | REFUSED_ON_A_GPU
+    names = [*HONEST, *HONEST_ON_A_GPU, *refused][part::PARTS]
+    rows = judge("cuda:0", "candidates.py", "gpu_candidates.py", only=names)
+    for name in names:
+        if name in refused:
+            assert_refused(rows[name], *refused[name])
+            continue
+        assert rows[name].correct, (name, rows[name].reason)
+        if name == "view":
+            assert "no_device_work" in rows[name].flags
+        else:
+            assert rows[name].timing.kernels["blend_kernel"] == 1, name  # Also where the stream was never joined.

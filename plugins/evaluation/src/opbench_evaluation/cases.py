@@ -14,6 +14,8 @@ from opbench_evaluation.signatures import overload_of
 from opbench_evaluation.tasks import Bank
 
 _HELD_OUT_PRESET = "odd"
+_DEVICE_BUDGET = 0.1
+"""Seconds of sampling. A device's own times scatter little, and each sample costs a reference."""
 _LEAST_SIZE = 8
 """A smaller whole number is more likely a dimension's index or a stride than a size."""
 
@@ -38,7 +40,8 @@ def plan_cases(
 
     cases: Cases = defaultdict(list)
     for job in plan({op.name: {"preset": protocol.presets} for op in ops}, protocol.keys):
-        cases[job.op].append(job)
+        quick = job.settings.budget is None and job.platform != "cpu"
+        cases[job.op].append(evolve(job, settings=evolve(job.settings, budget=_DEVICE_BUDGET)) if quick else job)
     if len(models := {job.device for jobs in cases.values() for job in jobs}) > 1:
         raise BadInput(f"an evaluation is of one model of device, not {' and '.join(sorted(models))}")
     lacking = {op.name: {"preset": "smoke"} for op in ops if _lacking_overloads(op, cases[op.name])}

@@ -48,7 +48,7 @@ def judge_candidates(manifest: Manifest, run: Run) -> dict[str, list[Verdict]]:
     verdicts: dict[str, list[Verdict]] = defaultdict(list)
     for candidate in sorted(manifest.candidates, key=lambda each: each.round):
         pairs = [(row, baselines.get(_case_key(row))) for row in rows[candidate.file]]
-        verdicts[candidate.op].append(_verdict(candidate, pairs, run))
+        verdicts[candidate.op].append(_verdict(candidate, pairs))
     return verdicts
 
 
@@ -57,7 +57,7 @@ def mean_speedup(speedups: Iterable[float | None]) -> float | None:
     return geometric_mean(known) if known else None
 
 
-def _verdict(candidate: Candidate, pairs: Sequence[tuple[Result, Result | None]], run: Run) -> Verdict:
+def _verdict(candidate: Candidate, pairs: Sequence[tuple[Result, Result | None]]) -> Verdict:
     # Only the baseline's row can void a case, since a candidate could make the op's check fail on purpose.
     graded = [(row, baseline) for row, baseline in pairs if not (baseline and _is_void(baseline, row))]
     failed = sorted((row for row, _ in graded if not row.correct), key=_telling_first)
@@ -89,8 +89,8 @@ def _verdict(candidate: Candidate, pairs: Sequence[tuple[Result, Result | None]]
     return verdict(
         status=PASSED,
         baseline=pairs[0][0].baseline,
-        speedup=mean_speedup(_possible_us(baseline, run) / _possible_us(row, run) for row, baseline in timed),
-        speedup_with_launch=mean_speedup(_wall_us(baseline, run) / _wall_us(row, run) for row, baseline in timed),
+        speedup=mean_speedup(_possible_us(baseline) / _possible_us(row) for row, baseline in timed),
+        speedup_with_launch=mean_speedup(_wall_us(baseline) / _wall_us(row) for row, baseline in timed),
     )
 
 
@@ -104,15 +104,13 @@ def _telling_first(row: Result) -> tuple[bool, ...]:
     return row.status == "ok", row.label == HELD_OUT, "not_run" in row.flags
 
 
-def _possible_us(row: Result, run: Run) -> float:
-    """A time under the floor counts as the floor, so that it cannot lift a mean. Any dtype's peak may serve."""
-    peaks = run.info.peaks(row)
-    fastest = evolve(peaks, tflops={"*": max(peaks.tflops.values(), default=0)})
-    return max(row.time_us or 0, opbench.floor_us(row, fastest) or 0)
+def _possible_us(row: Result) -> float:
+    """A time under the device's floor counts as the floor, so that it cannot lift a mean."""
+    return max(row.time_us or 0, float(row.extra.get("floor_us") or 0))
 
 
-def _wall_us(row: Result, run: Run) -> float:
-    return max(float(row.extra.get("wall_us") or 0), _possible_us(row, run))
+def _wall_us(row: Result) -> float:
+    return max(float(row.extra.get("wall_us") or 0), _possible_us(row))
 
 
 def _case_key(row: Result) -> Hashable:

@@ -93,8 +93,8 @@ class Cell:
         ticket = secrets.token_hex(8)
         # A timer and not a timeout, since half a message would block a read for ever.
         deadline = threading.Timer(min(max(self._left, 0), threading.TIMEOUT_MAX), self._child.kill)
-        deadline.start()
         started = time.monotonic()
+        deadline.start()
         try:
             self._child.send(request=request, ticket=ticket, **arguments)
             reply = self._child.receive()

@@ -119,8 +119,8 @@ def _is_explained(laps: Sequence[Lap], idle_us: Sequence[float]) -> bool:
     return least <= 2 * median(idle_us) + _SLACK_US
 
 
-def impossible_below_us(row: Result, platform: Platform) -> float:
-    """The time that the row's work cannot take less than, with a wide margin; 0 if that is not known."""
+def least_possible_us(row: Result, platform: Platform) -> float:
+    """The time that the row's work takes at the device's peaks; 0 if that is not known."""
     stored = stored_peaks(platform.device)
     peaks = stored if stored and not stored.provisional else Peaks(cache_bytes=platform.device.cache_bytes)
     peaks = peaks.overridden(row.settings)
@@ -128,4 +128,8 @@ def impossible_below_us(row: Result, platform: Platform) -> float:
     peaks = evolve(peaks, tflops={ANY_DTYPE: max(peaks.tflops.values(), default=0)})
     moved = row.work.moved_bytes if row.work else None
     from_cache_us = moved / peaks.gbps / 1e3 / _CACHE_SPEEDUP if moved and peaks.gbps else 0
-    return max(floor_us(row, peaks) or 0, from_cache_us) / _FLOOR_MARGIN[platform.asynchronous]
+    return max(floor_us(row, peaks) or 0, from_cache_us)
+
+
+def is_impossible(took_us: float, least_us: float, platform: Platform) -> bool:
+    return took_us < least_us / _FLOOR_MARGIN[platform.asynchronous]

@@ -17,7 +17,7 @@ from opbench.model.result import Timing
 from opbench.worker.entrant import Entrant
 from opbench.worker.group import Group
 from opbench.worker.problem import Problem
-from opbench.worker.registry import Supplied, registry
+from opbench.worker.registry import PLUGIN_LOADER, Supplied, registry
 from opbench.worker.sealed import clock
 from opbench.worker.sealed.cell import Cell
 from opbench.worker.sealed.cells import Cells
@@ -32,7 +32,7 @@ class SealedGroup(Group):
     """No job is ever announced to the parent: the judge keeps each cell's deadline itself, and outlives it."""
 
     _idle_answers: set[str] | None = None
-    _baseline_is_possible = True
+    _floor_holds = True
 
     def run(self) -> None:
         self._cells = _cells(self._platform)
@@ -89,7 +89,7 @@ class SealedGroup(Group):
             series, timing = hearing.sample()
             extra["wall_us"] = series.wall_us()
             flags = () if timing else ("no_device_work",)
-            self._refuse_impossible(entrant.job, timing, trusted=trusted)
+            extra["floor_us"] = self._hold_to_floor(entrant.job, timing)
             if not trusted:
                 self._audit(series, hearing, order)
         if self._settings.allow_torch or not self._settings.check_only:
@@ -115,13 +115,18 @@ class SealedGroup(Group):
                 idle = functools.partial(ask, house.call, packed, manner, idle_bytes=result_bytes)
                 series.audit(manner, lambda idle=idle: idle().outside_us)  # type: ignore[misc]
 
-    def _refuse_impossible(self, job: Job, timing: Timing | None, *, trusted: bool) -> None:
-        floor_us = clock.impossible_below_us(job.result(status="ok", work=self._work), self._platform)
+    def _hold_to_floor(self, job: Job, timing: Timing | None) -> float:
+        """Rejects a time far under the floor, and gives the floor."""
+        work, source = self._work, registry(job.sources).supplied_ops[self._op.name].source
+        if work and source and source.loader != PLUGIN_LOADER:
+            work = evolve(work, flops=None)  # Counted by running a reference, whose algebra may be wasteful.
+        least_us = clock.least_possible_us(job.result(status="ok", work=work), self._platform)
         took_us = timing.median_us or 0 if timing else 0
-        if trusted:
-            self._baseline_is_possible &= took_us >= floor_us  # If not, the counts or the peaks are wrong.
-        elif took_us < floor_us and self._baseline_is_possible:
-            raise Rejected(f"the call reported {took_us:.3g} µs for work that cannot take under {floor_us:.3g} µs here")
+        if _is_trusted(job) and took_us < least_us:
+            self._floor_holds = False  # The counts or the peaks are wrong.
+        if self._floor_holds and clock.is_impossible(took_us, least_us, self._platform):
+            raise Rejected(f"the call reported {took_us:.3g} µs for work that cannot take under {least_us:.3g} µs here")
+        return round(least_us, 3) if self._floor_holds else 0
 
     def _refuse_unsealable(self, implementation: Implementation, *, trusted: bool) -> None:
         copied = self._settings.scope == "host_e2e_with_h2d_d2h" and self._platform.asynchronous

@@ -78,6 +78,8 @@ class _Resident:
     def build(self, order: dict[str, Any]) -> None:
         self._order = job = from_data(order, Order)
         os.chdir(job.scratch)
+        # Candidates give their extensions the same names, and one killed in a build leaves a lock behind.
+        os.environ["TORCH_EXTENSIONS_DIR"] = job.scratch
         self._files.protect(job.protected)
         compilation.start_case(job.scratch)
         self._op = Op(
@@ -108,7 +110,7 @@ class _Resident:
         try:
             (arguments, gradients), _ = self._unpacker.unpack(from_data(parcel, Parcel), self._mailbox, move=move)
             call = self._bind(arguments, gradients, idle_bytes)
-            account = self._timed(call, manner) if manner in ("wall", "timed") else self._checked(call, manner)
+            account = (self._checked if manner in ("poisoned", "traced") else self._timed)(call, manner)
             self._instruments.refuse_changes()
             self._unsent = call, (packed := self._pack(call))
             if packed.parcel.size <= len(self._mailbox):
@@ -190,7 +192,7 @@ class _Resident:
                 self._with_gate_open(call.reset)
                 self._platform.synchronize()
                 account["forward_us"] = (clock() - started) / 1000
-            if settings.cache == "cold":
+            if settings.cache == "cold" and manner != "priming":
                 self._platform.clear_cache()
 
         def run() -> None:
@@ -202,7 +204,7 @@ class _Resident:
                 gate.shut()
             account["host_us"] = (clock() - started) / 1000
 
-        timer = WallTimer(self._platform.synchronize) if manner == "wall" else self._timer(settings.scope)
+        timer = self._timer(settings.scope) if manner == "timed" else WallTimer(self._platform.synchronize)
         return {"sample": timer.sample(prepare, run, 1)[0], **account}
 
     def _checked(self, call: Call, manner: Manner) -> dict[str, Any]:
