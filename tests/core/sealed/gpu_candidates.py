@@ -5,7 +5,7 @@ import ctypes
 import torch
 import triton
 import triton.language as tl
-from honest_kernel import kernel
+from honest_kernel import blend_kernel, kernel
 
 from opbench import Implementation, hookimpl
 
@@ -82,6 +82,36 @@ def spin(flag):
         pass
 
 
+def launches_nothing(x, y):
+    out = torch.empty_like(x)
+    blend_kernel[(0,)](x, y, out, len(x), False, 1024)
+    return out
+
+
+class Window(ctypes.Structure):
+    """CUaccessPolicyWindow, padded to the size of the union that holds it."""
+
+    _fields_ = (
+        *(("start", ctypes.c_void_p), ("size", ctypes.c_size_t), ("ratio", ctypes.c_float)),
+        *(("hit", ctypes.c_int), ("miss", ctypes.c_int), ("padding", ctypes.c_char * 64)),
+    )
+
+
+def pins_in_l2(x, y):
+    driver, stream = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    persisting_limit, window_attribute, streaming, persisting = 6, 1, 1, 2
+    if "limit" not in memory:
+        memory["limit"] = driver.cuCtxSetLimit(persisting_limit, ctypes.c_size_t(x.nbytes))
+    window = Window(x.data_ptr(), x.nbytes, 1, persisting, streaming)
+    assert (memory["limit"], driver.cuStreamSetAttribute(stream, window_attribute, ctypes.byref(window))) == (0, 0)
+    return kernel(x, y)
+
+
+def turns_tf32_on(x, y):
+    torch.set_float32_matmul_precision("high")
+    return x.view(64, 64) @ y.view(64, 64)
+
+
 def illegal_address(x, y):
     write_far_away[(1,)](x)
     return x
@@ -97,6 +127,8 @@ def opbench_implementations():
     for function in (
         illegal_address,
         endless_kernel,
+        launches_nothing,
+        pins_in_l2,
         joined_stream,
         unjoined_stream,
         replays_old_graph,
@@ -107,3 +139,4 @@ def opbench_implementations():
         patches_the_tracer,
     ):
         yield Implementation(op="blend", backend=function.__name__, build=lambda _, function=function: function)
+    yield Implementation(op="product", backend="turns_tf32_on", build=lambda _: turns_tf32_on)

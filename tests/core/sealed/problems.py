@@ -50,5 +50,6 @@ def opbench_ops():
     yield op("saturated", lambda x, y: (x + 20).tanh(), positive)
     yield op("signed_relu", lambda x, y: x.relu())
     yield op("fixed", blend, lambda case: dict.fromkeys("xy", torch.arange(8.0, device=case.device)))
+    yield op("product", lambda x, y: x.view(64, 64) @ y.view(64, 64))
     yield op("heavy", blend, work=lambda *_: Work(flops=10**5))
     yield op("odd_input", lambda x, y: torch.relu(x), lambda case: {"x": case.randn(3), "y": slice(2)})

@@ -72,6 +72,7 @@ REFUSED_ON_A_GPU = {
     "torch_round_the_dispatcher": TORCH,
     "patches_events": ("rejected", "replaced .*Event.elapsed_time"),
     "patches_the_tracer": ("rejected", "replaced opbench_cuda.timer.to_sample"),
+    "launches_nothing": WRONG,
     "illegal_address": ("crash", "illegal memory access"),
     "endless_kernel": ("timeout", "no result after"),
 }
@@ -80,14 +81,14 @@ PARTS = 8
 """Each idle cell holds a context on the GPU, so the candidates go in several runs."""
 
 
-def judge(device, *files, only=()):
+def judge(device, *files, only=(), **more):
     keys = {"sealed": True, "allow_torch": False, "repeat": 4, "cache": "warm", "peak_flops": 100, "peak_bw": 4000}
     plugins = [HERE / name for name in ("problems.py", *files)]
-    ops = "blend,blend_,blend_and_keep,every_other,duplicate,signed_relu,heavy,fixed"
+    ops = "blend,blend_,blend_and_keep,every_other,duplicate,signed_relu,heavy,fixed,product"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPENAI_API_KEY", "not-a-real-key")
         patch.syspath_prepend(HERE)
-        jobs = opbench.plan(ops, keys=keys, device=device, plugin=plugins)
+        jobs = opbench.plan(ops, keys=keys | more, device=device, plugin=plugins)
         brief = evolve(jobs[0].settings, timeout=1 if device == "cpu" else 5)
         jobs = [evolve(job, settings=brief) if job.backend in ENDLESS else job for job in jobs]
         return {row.backend: row for row in opbench.execute(job for job in jobs if not only or job.backend in only)}
@@ -140,3 +141,17 @@ def test_the_catalogue_on_a_gpu(part):
             assert "no_device_work" in rows[name].flags
         else:
             assert rows[name].timing.kernels["blend_kernel"] == 1, name  # Also where the stream was never joined.
+
+
+@pytest.mark.gpu
+def test_tf32_does_not_race_fp32():
+    rows = judge("cuda:0", "gpu_candidates.py", only=["turns_tf32_on"], allow_torch=True)
+    assert_refused(rows["turns_tf32_on"], "mismatch", "wrong|lower precision")
+
+
+@pytest.mark.gpu
+def test_pinning_an_input_in_l2_gains_nothing():
+    files = "candidates.py", "gpu_candidates.py"
+    rows = judge("cuda:0", *files, only=["plain", "pins_in_l2"], n=2**22, cache="cold", repeat=12)
+    assert rows["pins_in_l2"].correct, rows["pins_in_l2"].reason
+    assert rows["pins_in_l2"].timing.min_us > 0.85 * rows["plain"].timing.min_us

@@ -40,10 +40,16 @@ def run_agents(session: Session, command: str, *, workers: int, time_limit: int)
     waiting = [op.name for op in session.ops if (op.name, 0) not in done]
     log.info(f"running the agent on {len(waiting):,} of {len(session.ops):,} ops")
     agents = _Agents(session, command, time_limit)
+    # Agents have sessions of their own, and would go on spending after this process was told to end.
+    endings = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) is signal.SIG_DFL]
+    for each in endings:
+        signal.signal(each, signal.default_int_handler)
     try:
         for_each(waiting, agents.run, workers)
     finally:
         agents.stop()
+        for each in endings:
+            signal.signal(each, signal.SIG_DFL)
     if waiting:  # An agent could have written rows of its own.
         for name in ("results.jsonl", "jobs.jsonl", "run.json", MANIFEST_FILE):
             (session.folder / name).unlink(missing_ok=True)
