@@ -100,3 +100,12 @@ def test_without_an_npu_the_rest_works_and_the_reason_is_given(cli, write, monke
         assert cli("check-npu").code == 3
     rows = cli("run", "rms_norm", "--rows=2", "--backend=torch,npu", "--check_only", "--device=cpu", "--json").json
     assert [row["status"] for row in rows] == ["ok", "unsupported"]
+
+
+@pytest.mark.usefixtures("simulated")
+def test_formats_that_the_chip_lacks_get_no_peak(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPBENCH_CACHE_DIR", str(tmp_path / "cache"))
+    assert cli("run", "rms_norm", "--rows=2", "--backend=npu", "--repeat=1", "--out=run").code == 0
+    [environment] = opbench.load_runs("run")[0].info.environments
+    assert environment.peaks.tflops.keys() == {"bf16", "fp16", "fp32", "int8"}
+    assert environment.versions["cann"] == "simulated"

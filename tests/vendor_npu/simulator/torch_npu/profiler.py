@@ -40,6 +40,7 @@ def profile(**options):
     kernels, tasks, now = [], [], Decimal("1736413971558972.912")
     for name, shape, dtype in launches:
         duration = 2 + Decimal(math.prod(shape)) / 100_000
+        duration += 60_000 * name.endswith("mm")  # Or measuring the peaks would go on to huge products.
         core = "MEMCPY_ASYNC" if name == "aten::copy_" else "AI_VECTOR_CORE"
         tasks.append([name if core != "MEMCPY_ASYNC" else "N/A", core, f"{now}\t", duration])
         kernels += [[*tasks[-1], f'"{",".join(map(str, shape))}"', dtype]] * (core != "MEMCPY_ASYNC")

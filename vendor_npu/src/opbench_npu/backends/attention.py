@@ -9,7 +9,7 @@ from torch import Tensor
 from opbench import Case, Unsupported
 from opbench_npu.backends import quantised_attention
 from opbench_npu.backends.limits import require_sizes
-from opbench_ops_attention import QUANTISED, Mask
+from opbench_ops_attention import Mask
 
 _MOST_HEADS, _WIDEST_HEAD, _LONGEST = 256, 768, 2**20
 _CAUSAL_MASK_SIZE = 2048
@@ -19,7 +19,7 @@ _WITH_EMPTY_ROWS = 2
 
 
 def build(case: Case) -> Callable[..., Any]:
-    if case["dtype"] in QUANTISED:
+    if case["dtype"] in quantised_attention.TIERS:
         return quantised_attention.build(case)
     require_sizes(case, "batch_size", "q_len", "kv_len", most=_LONGEST)
     require_sizes(case, "num_heads", most=_MOST_HEADS)

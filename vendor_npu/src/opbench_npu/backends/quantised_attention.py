@@ -10,7 +10,8 @@ from torch import Tensor
 from opbench import MX_BLOCK, Case, Unsupported
 from opbench_npu import runtime
 from opbench_npu.backends.limits import E2M1_PAIRS, E8M0, NO_WINDOW, in_pairs, require_among, require_sizes
-from opbench_ops_attention import QUANTISED
+
+TIERS = ("fp8", "mxfp8", "mxfp4")
 
 _FP8_BLOCKS = {"query": 128, "key": 256, "value": 256}
 _FP8_WIDEST_HEAD = 128
@@ -28,7 +29,7 @@ def build(case: Case) -> Callable[..., Any]:
 
 
 def build_mindiesd(case: Case) -> Callable[..., Any]:
-    require_among(case, "dtype", *QUANTISED)
+    require_among(case, "dtype", *TIERS)
     runtime.load_mindiesd()
     return _build(case, torch.ops.mindiesd.fused_infer_attention_score_v2)
 
