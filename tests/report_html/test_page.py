@@ -75,7 +75,7 @@ def section(page, title):
 
 
 def plot(holder, title):
-    return holder.locator(".card", has=holder.page.get_by_role("heading", name=title)).locator(".plot")
+    return holder.locator(".card", has=holder.page.get_by_role("heading", name=title)).locator(".js-plotly-plot")
 
 
 def traces(chart):

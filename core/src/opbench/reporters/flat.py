@@ -1,7 +1,8 @@
 """Rows without nesting, for scripts and spreadsheets."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +14,37 @@ _NO_TIMING = Timing(scope=None, timer=None, cache=None)
 _STRICT = json.JSONEncoder(allow_nan=False)
 
 
+def _fields(*names: str) -> Callable[[object], dict[str, Any]]:
+    values = attrgetter(*names)
+    return lambda record: dict(zip(names, values(record), strict=True))
+
+
+_of_result = _fields(
+    *("op", "case", "mode", "backend", "resolved_backend", "candidate", "label", "device", "platform", "time"),
+    *("status", "reason", "flags", "compile_sec", "baseline"),
+)
+_of_settings = _fields("scope", "cache", "sustain", "sealed", "seed")
+_of_timing = _fields(
+    "timer", "median_us", "mean_us", "min_us", "max_us", "p90_us", "ci_low_us", "ci_high_us", "host_us"
+)
+_of_work = _fields("flops", "read_bytes", "write_bytes")
+
+
 def flat_row(result: Result) -> dict[str, Any]:
     """A row of the JSON reporter. Only `case`, `flags` and `extra` hold more than one value."""
     timing, work, settings = result.timing or _NO_TIMING, result.work or Work(), result.settings
     check = result.check or Check(passed=False)
-    own = ("op", "case", "mode", "backend", "resolved_backend", "candidate", "label", "device", "platform", "time")
-    times = ("timer", "median_us", "mean_us", "min_us", "max_us", "p90_us", "ci_low_us", "ci_high_us", "host_us")
     row = {
-        **{name: getattr(result, name) for name in (*own, "status", "reason", "flags", "compile_sec", "baseline")},
-        **{name: getattr(settings, name) for name in ("scope", "cache", "sustain", "sealed", "seed")},
+        **_of_result(result),
+        **_of_settings(settings),
         "passed": result.check.passed if result.check else None,
         "max_abs_error": check.max_abs_error,
         "max_rel_error": check.max_rel_error,
-        **{name: getattr(timing, name) for name in times},
+        **_of_timing(timing),
         "step_time_ms_mean": None if timing.mean_us is None else timing.mean_us / 1000,
         "samples": len(timing.samples_us) or None,
         "peak_memory_bytes": timing.peak_memory_bytes,
-        **{name: getattr(work, name) for name in ("flops", "read_bytes", "write_bytes")},
+        **_of_work(work),
         "extra": result.extra,
     }
     metrics = dict.fromkeys(("tflops", "gbps", "mfu", "mbu", "speedup")) | result.metrics

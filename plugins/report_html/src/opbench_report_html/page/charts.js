@@ -72,36 +72,38 @@ function measureAxis(what, some) {
   return { title: { text: inert(what.title) }, rangemode: "tozero", tickformat: what.share ? "~%" : undefined };
 }
 
-// A card with a chart in it. It is drawn once it is in the page and so has a width.
+// Charts are drawn one at a time, between which the page answers. The first wait for Plotly, which loads last.
+const undrawn = [];
+
+function drawCharts() {
+  if (!window.Plotly || !undrawn.length) return;
+  const [plot, ...rest] = undrawn.shift();
+  setTimeout(drawCharts);
+  if (plot.isConnected) Plotly.newPlot(plot, ...rest, { responsive: true, displayModeBar: false });
+}
+
+// A card with a chart in it.
 function chart(title, caption, traces, { xaxis, yaxis, height = 330, ...layout }) {
   const plot = element("div", { className: "plot" });
   const axis = { gridcolor: GRID, linecolor: "#ccd3dc", zeroline: false, automargin: true, ticklen: 4 };
   const named = traces.filter((each) => each.showlegend !== false);
   const legendHeight = 20 * Math.min(Math.ceil(named.reduce((sum, each) => sum + 7 * each.name.length + 60, 0) / 420), 7);
   plot.style.height = `${height + legendHeight}px`;
-  queueMicrotask(() =>
-    Plotly.newPlot(
-      plot,
-      traces,
-      {
-        font: { family: getComputedStyle(document.body).fontFamily, size: 11.5, color: "#4a5565" },
-        margin: { l: 8, r: 8, t: 8, b: 8 },
-        xaxis: { ...axis, ...xaxis },
-        yaxis: { ...axis, ...yaxis },
-        showlegend: true,
-        legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
-        hovermode: "closest",
-        hoverlabel: { bgcolor: "#fff", align: "left", font: { color: "#1b2330" } },
-        ...layout,
-      },
-      { responsive: true, displayModeBar: false },
-    ),
-  );
+  const usual = {
+    font: { family: getComputedStyle(document.body).fontFamily, size: 11.5, color: "#4a5565" },
+    margin: { l: 8, r: 8, t: 8, b: 8 },
+    showlegend: true,
+    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
+    hovermode: "closest",
+    hoverlabel: { bgcolor: "#fff", align: "left", font: { color: "#1b2330" } },
+  };
+  undrawn.push([plot, traces, { ...usual, xaxis: { ...axis, ...xaxis }, yaxis: { ...axis, ...yaxis }, ...layout }]);
+  setTimeout(drawCharts);
   return card(element("h3", {}, title), note(caption), plot);
 }
 
 function replaceCharts(holder, ...children) {
-  holder.querySelectorAll(".plot").forEach((plot) => Plotly.purge(plot));
+  holder.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
   holder.replaceChildren(...children.flat().filter(Boolean));
 }
 
