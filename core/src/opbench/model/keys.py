@@ -12,11 +12,14 @@ if TYPE_CHECKING:
 
 def hashable(value: Any) -> Hashable:
     """A JSON value as a key, in which the order of a mapping does not count."""
-    if isinstance(value, str | int | float | None):
+    if value is None or isinstance(value, (str, int, float)):
         return value
-    if isinstance(value, Mapping):
+    if not isinstance(value, (dict, Mapping)):
+        return tuple(map(hashable, value))
+    try:
+        return frozenset(value.items())
+    except TypeError:  # Some value is a list or a mapping.
         return frozenset((key, hashable(item)) for key, item in value.items())
-    return tuple(map(hashable, value))
 
 
 def conditions(row: Job | Result) -> Hashable:

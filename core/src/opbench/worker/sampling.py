@@ -21,7 +21,7 @@ _WARMUP_SECONDS = 0.01
 _ENOUGH_SAMPLES = 20
 """Fewer settle a median too, but only slow calls may stop there: a rare slow call would be missed."""
 _DEFAULT_BUDGET_SECONDS = 0.3
-_AMPLE_SAMPLES, _AMPLE_SECONDS = 80, 0.014
+_AMPLE_SAMPLES, _AMPLE_SECONDS = 80, 0.016
 """Without a `budget`, sampling gives up once it has both."""
 _LEAST_SECONDS = 0.005
 """The quickest calls scatter most, and their samples are cheap."""
