@@ -99,7 +99,7 @@ def stability(runs: Sequence[ModelRun]) -> dict[str, dict[str, Spread | None]]:
 def _pearson(pair: Array) -> float | None:
     if pair.shape[1] < 2 or not np.ptp(pair, axis=1).all():
         return None
-    return value if np.isfinite(value := float(np.corrcoef(pair).item(1))) else None
+    return value if np.isfinite(value := float(np.asarray(np.corrcoef(pair))[0, 1])) else None
 
 
 def _spread(values: list[float]) -> Spread | None:
