@@ -23,7 +23,7 @@ BAG_SHAPE = "batch_size.bag_size.vocab_size.dim"
 # Nothing; tiles of several rows; more tiles than programs; rows longer than a tile.
 ROW_CASES = [
     {"rows.cols": [[0, 8], [37, 129]], "dtype": "bf16"},
-    {"rows.cols": [[7, 2500]], "dtype": "fp16"},
+    {"rows.cols": [[7, 2500], [2, 9000]], "dtype": "fp16"},
     {"rows.cols": [[2, 33000]], "dtype": "fp32"},
 ]
 INTERPRETED = {

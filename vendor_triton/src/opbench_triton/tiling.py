@@ -7,6 +7,9 @@ import torch
 
 from opbench import Unsupported
 
+NARROW = 128
+"""Up to this width, a warp loads several rows at once."""
+
 _WIDTH_LIMIT = 2**30  # Offsets within a row have 32 bits, with room for the last tile's overhang.
 # What stands in for a GPU's figures when a kernel is interpreted, or only compiled.
 _ASSUMED_MULTIPROCESSORS = 2
@@ -43,9 +46,13 @@ def refuse_overlong_rows(cols: int) -> None:
         raise Unsupported(f"takes rows of fewer than {_WIDTH_LIMIT:,} values")
 
 
-def whole_row_tiling(cols: int, itemsize: int) -> Tiling:
+def whole_row_tiling(cols: int, itemsize: int, reductions: int) -> Tiling:
     """For a kernel with a program a tile, which loads whole rows, reduces them and stores them."""
     width = power_of_two(cols)
+    if reductions > 1 and NARROW < width <= 16384:
+        # Every warp of a row pays for every reduction, so each takes 2 KiB of it or more.
+        warps = min(power_of_two(ceil_div(cols * itemsize, 2560)), 8)
+        return Tiling(rows=max(2048 * warps // (width * itemsize), 1), cols=width, warps=warps)
     warps = 4 if width < 4096 else 8 if width <= 16384 else 32
     return Tiling(rows=max(4096 // (width * itemsize), 1), cols=width, warps=warps)
 
@@ -62,4 +69,4 @@ def shared_memory(device: torch.device) -> int:
     """The most bytes that one program may have."""
     if device.type != "cuda":
         return _ASSUMED_SHARED_MEMORY
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)  # type: ignore[attr-defined]

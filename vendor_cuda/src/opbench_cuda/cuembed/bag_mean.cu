@@ -14,8 +14,8 @@
 namespace {
 
 constexpr int kThreads = 64;
-constexpr int kResidentBlocks = 24;
-constexpr int kMostInFlight = 4;
+constexpr int kResidentBlocks = 16;  // Leaves 64 registers a thread, half of them for loads in flight.
+constexpr int kMostInFlight = 8;
 constexpr int kInFlight = BAG_SIZE < kMostInFlight ? BAG_SIZE : kMostInFlight;
 constexpr uint64_t kPieces = DIM / WIDTH;
 constexpr int kBytes = sizeof(VALUE) * WIDTH;

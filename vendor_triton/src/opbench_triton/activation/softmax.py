@@ -18,7 +18,9 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 @functools.cache
 def choose_tiling(cols: int, itemsize: int, inputs: int) -> Tiling:
-    return whole_row_tiling(cols, itemsize) if cols * inputs <= _WIDEST_TILE else Tiling(1, 16384, warps=32)
+    if cols * inputs > _WIDEST_TILE:
+        return Tiling(rows=1, cols=16384, warps=32)
+    return whole_row_tiling(cols, itemsize, reductions=2 if inputs == 1 else 1)
 
 
 @triton.jit(do_not_specialize=["rows"])

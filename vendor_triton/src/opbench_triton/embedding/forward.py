@@ -23,7 +23,7 @@ class Gather(NamedTuple):
 @functools.cache
 def choose_gather(bag_size: int, dim: int, itemsize: int) -> Gather:
     cols = min(power_of_two(dim), 512 // itemsize)
-    slots = min(power_of_two(bag_size), 16)
+    slots = 16 if bag_size % 16 == 0 else min(power_of_two(bag_size), 8)  # Slots past the bag's end are waste.
     return Gather(bags=min(512 // (cols * itemsize), 32), slots=slots, cols=cols, warps=1)
 
 

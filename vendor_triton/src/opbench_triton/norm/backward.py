@@ -12,27 +12,36 @@ import triton.language as tl
 
 from opbench_triton.norm.forward import like_tile
 from opbench_triton.rounding import store_rounded
-from opbench_triton.tiling import Tiling, ceil_div, clamp, multiprocessors, power_of_two, shared_memory
+from opbench_triton.tiling import NARROW, Tiling, ceil_div, clamp, multiprocessors, power_of_two, shared_memory
 
 _WIDEST_TILE = 8192
 _TALLEST_TILE = 256
-_TILE_BYTES = 16384
+_TILE_BYTES = 16384  # Of all the programs on a multiprocessor together.
 _BYTES_IN_FLIGHT = 65536  # What a multiprocessor needs on its way to hide the latency of memory.
 _SHARED_RESERVE = 16384
 
 
 @functools.cache
 def choose_tiling(cols: int, itemsize: int, centred: bool, device: torch.device) -> Tiling:
-    """One large tile on each multiprocessor: few threads spend least on exchanging sums, and few shares on adding."""
+    """Eight warps a multiprocessor, with much to do each: more would spend longer exchanging their sums."""
     width, room = power_of_two(cols), shared_memory(device) - _SHARED_RESERVE
     # Without a bias's gradient to keep, the registers hold a row twice as long.
     if width > _WIDEST_TILE and (centred or width > 2 * _WIDEST_TILE or 4 * width * itemsize > room):
         width = _WIDEST_TILE // 2
-    rows = 1 if cols > width else clamp(_TILE_BYTES // (width * itemsize), 1, _TALLEST_TILE)
+    residents = _residents(cols, itemsize)
+    rows = 1 if cols > width else clamp(_TILE_BYTES // (residents * width * itemsize), 1, _TALLEST_TILE)
     # Each stage after the first holds a tile of x and one of dy in shared memory.
-    wanted = 1 + ceil_div(_BYTES_IN_FLIGHT, 2 * rows * min(cols, width) * itemsize)
-    fitting = 1 + room // (2 * rows * width * itemsize)
-    return Tiling(rows, width, warps=8, stages=min(max(wanted, 3), fitting, 5))
+    stage = 2 * residents * rows * itemsize
+    wanted, fitting = 1 + ceil_div(_BYTES_IN_FLIGHT, stage * min(cols, width)), 1 + room // (stage * width)
+    return Tiling(rows, width, warps=8 // residents, stages=min(clamp(wanted, 3, 5), fitting), residents=residents)
+
+
+def _residents(cols: int, itemsize: int) -> int:
+    """The programs that share the eight warps. A short row, above all one read in small pieces, wants few of them."""
+    row_bytes = cols * itemsize
+    if row_bytes > 4096:
+        return 1
+    return 4 if row_bytes % 16 else 2 if cols > NARROW else 1
 
 
 @triton.jit(do_not_specialize=["rows"])

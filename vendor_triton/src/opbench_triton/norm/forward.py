@@ -7,17 +7,21 @@ import triton
 import triton.language as tl
 
 from opbench_triton.rounding import store_rounded
-from opbench_triton.tiling import Tiling, ceil_div, whole_row_tiling
+from opbench_triton.tiling import NARROW, Tiling, ceil_div, whole_row_tiling
 
-_WIDEST_TILE = 16384  # Any wider, and one program fills a multiprocessor, which then idles while it sums.
+_WIDEST_TILE = 8192  # Wider tiles leave so few programs on a multiprocessor that it idles while they sum.
+_NARROW = tl.constexpr(NARROW)
 
 
 @functools.cache
-def choose_tiling(cols: int, itemsize: int) -> Tiling:
+def choose_tiling(cols: int, itemsize: int, centred: bool) -> Tiling:
     if cols <= _WIDEST_TILE:
-        return whole_row_tiling(cols, itemsize)
-    # The longer the rows, the fewer may be under way if the second read is to come from L2.
-    return Tiling(1, 8192, warps=16) if cols * itemsize <= 2**17 else Tiling(1, 16384, warps=32)
+        return whole_row_tiling(cols, itemsize, reductions=2 if centred else 1)
+    # The longer the rows, the fewer may be under way if the second read is to come from L2. Rows that are read
+    # in small pieces need more registers than so many warps leave.
+    if cols * itemsize > 2**17 and cols * itemsize % 16 == 0:
+        return Tiling(rows=1, cols=16384, warps=32)
+    return Tiling(rows=1, cols=4096, warps=8) if centred and cols <= 16384 else Tiling(rows=1, cols=8192, warps=16)
 
 
 @triton.jit
@@ -56,8 +60,9 @@ def whole_rows(
     scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) * (1 / COLS) + eps)
     if scales is not None:
         tl.store(scales + row, scale, row < rows)
-    scaled = _affine(values * scale, weight, bias, like_tile(col, TILE_ROWS, COLS), col < COLS)
-    store_rounded(y + row * COLS + col, scaled, inside)
+    # A narrow weight is cheaper to load once and hand round than to load for each row.
+    at = like_tile(col, TILE_ROWS, COLS) if TILE_COLS > _NARROW else col
+    store_rounded(y + row * COLS + col, _affine(values * scale, weight, bias, at, col < COLS), inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -78,10 +83,10 @@ def long_rows(
     row = tl.program_id(0).to(tl.int64)
     x += row * COLS
     y += row * COLS
-    lane = tl.arange(0, TILE_COLS)
+    lane = tl.arange(0, TILE_COLS)[None, :]
     # Sums are taken about the first tile's mean, so that a large common offset does not cancel the variance.
     mean = 0.0 if bias is None else tl.sum(tl.load(x + lane).to(tl.float32)) / TILE_COLS
-    sums, squares = tl.zeros([TILE_COLS], tl.float32), tl.zeros([TILE_COLS], tl.float32)
+    sums, squares = tl.zeros([1, TILE_COLS], tl.float32), tl.zeros([1, TILE_COLS], tl.float32)
     for start in range(0, COLS, TILE_COLS):
         col = start + lane
         values = tl.load(x + col, col < COLS, eviction_policy="evict_last").to(tl.float32)
@@ -102,7 +107,8 @@ def long_rows(
     for done in range(0, COLS, TILE_COLS):
         col = (COLS - 1) // TILE_COLS * TILE_COLS - done + lane
         values = tl.load(x + col, col < COLS, eviction_policy="evict_first").to(tl.float32)
-        store_rounded(y + col, _affine((values - mean) * scale, weight, bias, col, col < COLS), col < COLS)
+        scaled = _affine((values - mean) * scale, weight, bias, like_tile(col, 1, COLS), col < COLS)
+        store_rounded(y + col, scaled, col < COLS)
 
 
 @triton.jit
@@ -124,7 +130,7 @@ def forward(
     """Fills `means` and `scales`, where given, with each row's mean and 1 / √(variance + eps)."""
     rows, cols = x.shape
     y = torch.empty_like(x)
-    tile = choose_tiling(cols, x.itemsize)
+    tile = choose_tiling(cols, x.itemsize, bias is not None)
     kernel = whole_rows if cols <= tile.cols else long_rows
     kernel[ceil_div(rows, tile.rows),](
         x, weight, bias, y, means, scales, rows, eps, cols, tile.rows, tile.cols, num_warps=tile.warps
