@@ -38,7 +38,7 @@ def assert_preset_passes(op, backend, preset, dtype, mode, unsupported=()):
 
 
 def assert_right_past_two_billion(backend):
-    """K and V whose last batch item lies beyond 32-bit offsets give what that item gives alone."""
+    """K and V whose last batch item lies beyond 32-bit offsets give what it gives in a smaller batch."""
     small = case_of(FA, sized(1, 1, 1, 70, 1024, 128), device="cuda", mode="fwd_bwd")
     q, k, v, _ = registry().op(FA).inputs(small).values()
     incoming, items = small.randn(q.shape), 2**31 // k.numel() + 1
@@ -51,5 +51,5 @@ def assert_right_past_two_billion(backend):
             each[-1].detach().clone() for each in (output, *torch.autograd.grad(output, [*leaves.values()], gradient))
         ]
 
-    check = check_close(passes(items), [each.double() for each in passes(1)])
+    check = check_close(passes(items), [each.double() for each in passes(512)])
     assert check.passed, check.reason

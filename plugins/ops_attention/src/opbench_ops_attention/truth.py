@@ -123,8 +123,9 @@ class _Solver:
         centred = product(d_output, v.mT).sub_((d_output * output).sum(-1, keepdim=True))
         d_scores, d_variances = weights * centred, variances * centred.square_()
         # Kernels centre with the output as they stored it, which shifts a whole row of dS at once. dP and the
-        # centre are sums like a score, and their errors remain where the two cancel, as for a row with one key.
-        stored_variance = output_variance + ((self._steps.weight + self._steps.score) * output).square()
+        # centre are sums over a head, whose errors remain where the two cancel, as for a row with one key.
+        step = self._steps.weight + self._steps.score * q.shape[-1] ** 0.5
+        stored_variance = output_variance + (step * output).square()
         shift = (d_output.square() * stored_variance).sum(-1, keepdim=True)
         dq_variance = product(d_variances, k.square()) + shift * product(weights, k).square()
         dk_variance = _summed(d_variances, q.square()) + _summed(weights.square(), shift * q.square())

@@ -24,7 +24,7 @@ def forward(
     """`scales` go with fp8 operands, whose V is transposed. `blocks` are a block mask's `block_lists`."""
     q, k, v, mask, _ = operands
     heads, (q_len, head_dim), width = q.shape[0] * q.shape[1], q.shape[2:], _width(q)
-    tiles = forward_tiles(width, q.itemsize, sparse=blocks is not None)
+    tiles = forward_tiles(width, q.itemsize, q_len, masked=_is_masked(mask, 128))
     if blocks:
         tiles = tiles._replace(rows=math.gcd(tiles.rows, mask.block_size), keys=math.gcd(tiles.keys, mask.block_size))
     count, steps = ceil_div(q_len, tiles.rows), ceil_div(mask.kv_len, tiles.keys)

@@ -24,19 +24,19 @@ class Tiles(NamedTuple):
 
 
 # One warpgroup a program, and several programs an SM. Triton keeps a program's warps in step, so only another
-# program's products can overlap a softmax. On an H100, tiles of 128×128 with 8 warps are 7 to 25% slower.
-def forward_tiles(width: int, itemsize: int, *, sparse: bool) -> Tiles:
+# program's products can overlap a softmax. On an H200, tiles of 128×128 with 8 warps are 7 to 25% slower.
+def forward_tiles(width: int, itemsize: int, q_len: int, *, masked: bool) -> Tiles:
     if itemsize == 4:
         return Tiles(64, 32, 4, 2) if width <= 128 else Tiles(16, 32, 8, 1)
     if architecture() != HOPPER:
         return Tiles(128, 64, 8, 2) if width <= 128 else Tiles(64, 32, 4, 1)
     if width > 128:
-        return Tiles(64, 64, 4, 1)
-    if sparse:
-        # A few blocks are too short to fill a pipeline, and without one a third program fits.
-        return Tiles(64, 128, 4, 1)
+        return Tiles(128, 64, 8, 2)
     if itemsize == 1:
         return Tiles(64, 128, 4, 3)
+    if not masked and q_len >= 64:
+        # Without a pipeline a third program fits. A mask would take its registers, and decoding needs loads in flight.
+        return Tiles(64, 128, 4, 1)
     return Tiles(64, 64, 4, 3) if width == 128 else Tiles(64, 128, 4, 2)
 
 

@@ -31,7 +31,7 @@ _TURN, _STORED = 1, 3
 
 
 def keys_a_step(head_dim: int, kv_len: int) -> int:
-    """The most that shared memory holds is 3% faster on an H100, but wastes more at the ends of a short sequence."""
+    """The most that shared memory holds is 3% faster on an H200, but wastes more at the ends of a short sequence."""
     if tile_width(head_dim) == 256:
         return 64
     return 176 if tile_width(head_dim) == 128 and kv_len >= _LONG else 128
