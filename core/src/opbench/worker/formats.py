@@ -79,8 +79,8 @@ def dequantize(
 
 def relative_distance(result: torch.Tensor, truth: torch.Tensor) -> float:
     """The Euclidean norm of `result - truth` over that of `truth`: the figure behind `quant_error`."""
-    wide = truth.detach().double()
-    distance = float(torch.linalg.vector_norm(result.detach().double() - wide))
+    wide = truth.detach().cpu().double()  # Not every device has float64.
+    distance = float(torch.linalg.vector_norm(result.detach().cpu().double() - wide))
     size = float(torch.linalg.vector_norm(wide))
     if size == 0:
         return math.inf if distance > 0 else distance

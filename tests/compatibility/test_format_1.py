@@ -1,0 +1,70 @@
+"""What the first release stored, and a plugin written against it. Nothing under format_1/ is ever edited."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import opbench
+
+STORED = Path(__file__).with_name("format_1")
+DIGEST = "663771cf334adb2b2b7f6967cc4a869fd528e8b705e1377a3774ffa95e584984"
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "stored", ignore=shutil.ignore_patterns("__pycache__"))
+
+
+def is_within(old, new):
+    if isinstance(old, dict):
+        return isinstance(new, dict) and all(key in new and is_within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(is_within, old, new))
+    return old == new
+
+
+def test_the_files_are_as_they_were_stored(stored):
+    files = sorted(path for path in stored.rglob("*") if path.is_file())
+    assert hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest() == DIGEST
+
+
+@pytest.mark.parametrize("name", ["gpu_run", "failed_run"])
+def test_a_run_folder_opens_whole_and_reports(cli, stored, name):
+    [run] = opbench.load_runs(stored / name)
+    rows = [json.loads(line) for line in (stored / name / "results.jsonl").read_text().splitlines()]
+    assert is_within(rows, json.loads(opbench.to_json(run.results)))
+    assert is_within(json.loads((stored / name / "run.json").read_text()), json.loads(opbench.to_json(run.info)))
+    assert len(cli("report", stored / name, "--json").json) == len(rows)
+
+
+def test_a_baseline_matches_its_run(cli, stored):
+    outcome = cli("compare", stored / "baseline.json", stored / "gpu_run", "--threshold=10%")
+    assert outcome.code == 0
+    assert "12 unchanged" in outcome.stdout
+
+
+def test_a_verdict_verifies(cli, stored):
+    outcome = cli("accept", "--verify", stored / "verdict")
+    assert (outcome.code, "PASSED" in outcome.stdout) == (0, True)
+
+
+def test_a_third_party_plugin_runs(stored, tmp_path):
+    def command(*arguments):
+        path = os.pathsep.join(filter(None, [str(stored / "plugin"), os.environ.get("PYTHONPATH")]))
+        environment = {**os.environ, "PYTHONPATH": path}
+        return subprocess.run([sys.executable, "-m", "opbench", *arguments], cwd=tmp_path, env=environment).returncode
+
+    assert command("twice", "--device=toy", "--set=peak_flops=1", "--set=peak_bw=1", "--out=run") == 1
+    row = next(row for row in opbench.load(tmp_path / "run") if row.backend == "toy")
+    assert (row.resolved_backend, row.metrics["calls_per_ms"], row.timing.clock_end_mhz) == ("added", 250, 1000)
+    assert command("report", "run", "--format=toy", "--out=.") == 0
+    assert json.loads((tmp_path / "toy.json").read_text()) == {"torch": "ok", "toy": "ok", "loaded": "mismatch"}
+    (tmp_path / "times.toy").write_text("8")
+    assert command("import", "times.toy", "--out=imported") == 0
+    assert [row.time_us for row in opbench.load(tmp_path / "imported")] == [8]
