@@ -9,7 +9,7 @@ import opbench
 from opbench import Case, Implementation, Unsupported, check_close, hookimpl, registry
 from opbench_triton.backend import interpreting
 
-MOST_TILES = 9
+MOST_TILES = 8
 TIERS = {
     op: ("NO_QUANT", *tiers)
     for op, tiers in [
@@ -53,10 +53,8 @@ def opbench_implementations():
         yield Implementation(op=op, backend=name, build=build, interpreted=interpreting())
 
 
-def check_plans(op, cases, backends, device):
-    """Runs the plugin's backends, and gives the rows of those that have a plan."""
-    rows = opbench.run({op: cases}, backend=backends, plugin=__file__, device=device, keys={"check_only": True})
-    return [row for row in rows if row.reason != "no such plan"]
+def run_plans(cases, device, **keys):
+    return opbench.run(cases, plugin=__file__, device=device, keys={"check_only": True, **keys})
 
 
 def assert_product_past_two_billion(op, backend, large):

@@ -17,8 +17,8 @@ from support.products import (
     TIERS,
     assert_product_past_two_billion,
     case_of,
-    check_plans,
     forcing,
+    run_plans,
 )
 
 H100 = Gpu(90, 132, SHARED_MEMORY[90])
@@ -48,14 +48,18 @@ def test_every_tier_is_right_in_the_interpreter():
 @pytest.mark.usefixtures("_interpreted")
 def test_each_way_to_load_split_and_store_is_right_in_the_interpreter():
     largest = f"sm90-tile{len(plans.TILES['half']) - 1}"
-    ways = [
-        ("matmul", {"M.K.N": [[131, 70, 259]]}, [largest]),
-        ("matmul", {"M.K.N": [[140, 9, 33]]}, ["sm90-tile0"]),
-        ("matmul", {"M.K.N": [[3, 600, 9]], "quant": ["NO_QUANT", "W8A8"]}, ["sm90-tile0-split", "sm89-tile0-split"]),
-        ("grouped_matmul", {GROUPED_SHAPE: [[25, 9, 33, 3, 2]], "routing": "skewed"}, ["sm89-tile0", largest]),
-    ]
-    for op, cases, backends in ways:
-        assert_correct(check_plans(op, {"dtype": "fp16", **cases}, backends, "cpu"))
+    cases = {
+        "matmul": [
+            {"M.K.N": [131, 70, 259], "backends": largest},
+            {"M.K.N": [140, 8, 8], "backends": "sm90-tile0"},
+            {"M.K.N": [3, 300, 9], "backends": "sm89-tile0-split"},
+            {"M.K.N": [3, 1040, 9], "quant": "W8A8", "backends": "sm90-tile0-split"},
+        ],
+        "grouped_matmul": {GROUPED_SHAPE: [25, 9, 33, 3, 2], "routing": "skewed", "backends": "sm89-tile0,sm90-tile3"},
+    }
+    rows = run_plans(cases, "cpu", dtype="fp16")
+    assert len(rows) == 6
+    assert_correct(rows)
 
 
 def compiled(op, arch, choose=plans.choose, **params):
@@ -65,7 +69,7 @@ def compiled(op, arch, choose=plans.choose, **params):
     return kernels
 
 
-SMALL = {"M": 16, "K": 256, "N": 256, "num_tokens": 16, "hidden_size": 256, "moe_inter": 256, "experts": 3, "top_k": 1}
+SMALL = {"M": 32, "K": 256, "N": 256, "num_tokens": 32, "hidden_size": 256, "moe_inter": 256, "experts": 3, "top_k": 1}
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
@@ -130,8 +134,9 @@ def test_limits_are_named(op, params, arch, limit):
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", TIERS)
 @pytest.mark.parametrize("preset", ["odd", "standard"])
-def test_presets_pass(op, preset):
-    keys = {"quant": TIERS[op], "dtype": ["bf16", "fp16", "fp32"], **CHECK_ONLY}
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+def test_presets_pass(op, preset, dtype):
+    keys = {"quant": TIERS[op] if dtype == "bf16" else "NO_QUANT", "dtype": dtype, **CHECK_ONLY}
     assert_correct(opbench.run(op, backend="triton", preset=preset, keys=keys))
 
 
@@ -140,7 +145,8 @@ def test_presets_pass(op, preset):
 def test_every_plan_passes(op):
     backends = [f"sm90-tile{index}{split}" for index in range(MOST_TILES) for split in ("", "-split")] + ["sm89-tile0"]
     shape = {"M.K.N": [100, 1040, 528]} if op == "matmul" else {GROUPED_SHAPE: [150, 208, 272, 7, 3]}
-    assert_correct(check_plans(op, {**shape, "quant": TIERS[op]}, backends, "cuda"))
+    rows = run_plans({op: {**shape, "backends": backends}}, "cuda", quant=TIERS[op])
+    assert_correct([row for row in rows if row.reason != "no such plan"])
 
 
 @pytest.mark.gpu

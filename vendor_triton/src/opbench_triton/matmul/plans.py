@@ -1,4 +1,7 @@
-"""Chooses how a product is cut up, from a model of its time: one kernel compiles, and every run makes one choice."""
+"""Chooses how a product is cut up, from a model of its time: one kernel compiles, and every run makes one choice.
+
+The paces and constants are fitted to times on an H200, for M from 1 to 3,072 on six weights from 2,048² up.
+"""
 
 import functools
 import math
@@ -9,6 +12,7 @@ from opbench_ops_matmul import LONGEST_FAST_SUM
 from opbench_triton.tiling import ceil_div
 
 Kind = Literal["half", "fp8", "int8", "fp32", "mx"]
+"""What the kernel multiplies. `mx` is bf16 rows with a weight that it decodes as it goes."""
 
 
 class Gpu(NamedTuple):
@@ -21,6 +25,15 @@ class Gpu(NamedTuple):
         return self.arch // 10 in (9, 10)
 
 
+class Problem(NamedTuple):
+    kind: Kind
+    rows: int
+    cols: int
+    depth_bytes: int
+    experts: int
+    """0 for a dense product."""
+
+
 class Tile(NamedTuple):
     rows: int
     cols: int
@@ -28,65 +41,105 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     residents: int
-    pace: float = 1
-    tma: bool = True
-
-
-class Problem(NamedTuple):
-    kind: Kind
-    rows: int
-    cols: int
-    depth_bytes: int
-    experts: int
+    """Programs on each multiprocessor."""
+    pace: float
+    """Microseconds of a multiprocessor for each 128 bytes of depth."""
 
 
 class Plan(NamedTuple):
     tile: Tile
-    splits: int = 1
+    splits: int
+    """Parts of the reduction that run side by side, and are added afterwards."""
 
 
-_SMALL = (
-    Tile(16, 32, 512, 4, 5, 2, 0.1),
-    Tile(16, 128, 256, 4, 5, 1, 0.2),
-    Tile(64, 64, 256, 4, 6, 1, 0.125),
-    Tile(64, 128, 256, 4, 4, 1, 0.2),
-    Tile(128, 128, 128, 4, 3, 2, 0.345),
+_FLOAT_TILES = (
+    Tile(16, 64, 256, warps=4, stages=5, residents=2, pace=0.115),
+    Tile(16, 128, 256, warps=4, stages=5, residents=1, pace=0.23),
+    Tile(64, 64, 256, warps=4, stages=6, residents=1, pace=0.13),
+    Tile(64, 128, 256, warps=4, stages=4, residents=1, pace=0.19),
+    Tile(64, 128, 128, warps=4, stages=4, residents=2, pace=0.21),
+    Tile(128, 128, 128, warps=4, stages=3, residents=2, pace=0.365),
+    Tile(128, 128, 128, warps=4, stages=5, residents=1, pace=0.33),
+    Tile(128, 256, 128, warps=8, stages=4, residents=1, pace=0.625),
 )
 TILES: dict[Kind, tuple[Tile, ...]] = {
-    "half": (*_SMALL, Tile(128, 256, 128, 8, 4, 1, 0.66)),
-    "fp8": (*_SMALL, Tile(128, 256, 128, 8, 4, 1, 0.66)),
-    "int8": _SMALL,
-    "fp32": (Tile(16, 64, 128, 4, 4, 2, 0.3), Tile(128, 64, 128, 4, 3, 2, 1.7)),
-    "mx": (Tile(16, 64, 512, 4, 4, 2, 0.22), Tile(128, 128, 256, 8, 3, 1, 0.8)),
+    "half": _FLOAT_TILES,
+    "fp8": _FLOAT_TILES,
+    # Triton waits for each integer product to end, so only a second program keeps the tensor cores busy.
+    "int8": (
+        Tile(16, 32, 512, warps=4, stages=5, residents=2, pace=0.075),
+        Tile(16, 128, 256, warps=4, stages=5, residents=1, pace=0.23),
+        Tile(64, 64, 256, warps=4, stages=6, residents=1, pace=0.18),
+        Tile(64, 128, 256, warps=4, stages=4, residents=1, pace=0.25),
+        Tile(64, 128, 128, warps=4, stages=4, residents=2, pace=0.2),
+        Tile(128, 128, 128, warps=4, stages=3, residents=2, pace=0.345),
+    ),
+    "fp32": (
+        Tile(16, 64, 128, warps=4, stages=4, residents=2, pace=0.4),
+        Tile(128, 64, 128, warps=4, stages=3, residents=2, pace=1.65),
+    ),
+    "mx": (
+        Tile(16, 64, 512, warps=4, stages=4, residents=2, pace=0.27),
+        Tile(64, 64, 256, warps=4, stages=3, residents=3, pace=0.33),
+        Tile(128, 64, 128, warps=4, stages=3, residents=3, pace=0.43),
+    ),
 }
+_GROUPED_TILES = (
+    Tile(16, 128, 256, warps=4, stages=5, residents=1, pace=0.25),
+    Tile(64, 128, 128, warps=4, stages=4, residents=2, pace=0.25),
+    Tile(128, 128, 128, warps=4, stages=3, residents=2, pace=0.355),
+)
+GROUPED_TILES = TILES | {
+    "half": (*_GROUPED_TILES, Tile(128, 256, 128, warps=8, stages=4, residents=1, pace=0.65)),
+    "int8": _GROUPED_TILES,
+}
+FEWEST_ROWS = 16
+
 _MOST_SPLITS = 8
+_LARGEST_SPLIT_TILE = 128 * 128
+"""The fp32 partial sums of a larger one do not fit in shared memory beside its stages."""
+_BYTES_A_MICROSECOND = 4.3e6
+_STORE_US_A_VALUE = 0.9 / 128**2
+_ADDING_US, _ADDING_US_A_VALUE = 1.2, 1.8e-6
+_ABSENT_ROW_COST = 0.45
+"""TMA is slower to fill in rows past a tensor's end than to load real ones."""
+_LONE_TURN, _LONE_INT8_TURN = 0.25, 0.8
+"""The share of a turn that is lost when a program has no neighbour to overlap with."""
 
 
 @functools.lru_cache(maxsize=4096)
 def choose(problem: Problem, gpu: Gpu) -> Plan:
-    return min(candidates(problem, gpu), key=lambda plan: _microseconds(problem, gpu, plan))
+    return min(candidates(problem, gpu), key=functools.partial(_microseconds, problem, gpu))
 
 
 def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
+    """Splits are added in fp32, so they also keep an fp8 sum short enough to stay accurate."""
     fewest = ceil_div(problem.depth_bytes, LONGEST_FAST_SUM) if problem.kind == "fp8" else 1
-    for tile in TILES[problem.kind]:
-        stage_bytes = (tile.rows + tile.cols) * tile.depth_bytes
-        fitted = (
-            tile
-            if gpu.has_tma
-            else tile._replace(stages=min(tile.stages, 1 + gpu.shared_bytes // tile.residents // stage_bytes))
-        )
-        for splits in range(fewest, fewest + (1 if problem.experts else _MOST_SPLITS)):
-            if splits == 1 or tile.cols < 256:
-                yield Plan(fitted, splits)
+    tiles = (GROUPED_TILES if problem.experts else TILES)[problem.kind]
+    for tile in (each for each in tiles if problem.rows > FEWEST_ROWS or each.rows == FEWEST_ROWS):
+        for splits in range(fewest, max(fewest, 1 if problem.experts else _MOST_SPLITS) + 1):
+            if splits == 1 or tile.rows * tile.cols <= _LARGEST_SPLIT_TILE:
+                yield Plan(tile if gpu.has_tma else _fitted(tile, gpu), splits)
+
+
+def _fitted(tile: Tile, gpu: Gpu) -> Tile:
+    """Without TMA, Triton keeps one buffer fewer than it has stages."""
+    buffers = gpu.shared_bytes // tile.residents // ((tile.rows + tile.cols) * tile.depth_bytes)
+    return tile._replace(stages=min(tile.stages, max(buffers, 1) + 1))
 
 
 def _microseconds(problem: Problem, gpu: Gpu, plan: Plan) -> float:
-    (_, rows, cols, depth_bytes, experts), (tile, splits) = problem, plan
+    (kind, rows, cols, depth_bytes, experts), (tile, splits) = problem, plan
+    # Group sizes are known only on the device, so these are what an even routing leads one to expect.
     weights = -experts * math.expm1(-rows / experts) if experts else 1
     row_tiles = max(rows / tile.rows + weights / 2, weights) if experts else ceil_div(rows, tile.rows)
-    turns = math.ceil(row_tiles * ceil_div(cols, tile.cols) * splits / gpu.processors)
-    steps = ceil_div(depth_bytes, splits * tile.depth_bytes) * tile.depth_bytes / 128
-    computing = turns * (steps + 2) * tile.pace
-    loading = (rows + weights * cols) * depth_bytes / 3.5e6
-    return (computing**4 + loading**4) ** 0.25 + (0 if splits == 1 else 1.5 + splits * rows * cols * 8 / 8e6)
+    turns: float = math.ceil(row_tiles * ceil_div(cols, tile.cols) * splits / gpu.processors)
+    if turns % tile.residents:
+        turns += _LONE_INT8_TURN if kind == "int8" else _LONE_TURN
+    pace = tile.pace * (1 + _ABSENT_ROW_COST * max(1 - rows / tile.rows, 0))
+    tile_bytes = ceil_div(depth_bytes, splits * tile.depth_bytes) * tile.depth_bytes
+    computing = turns * (tile_bytes / 128 * pace + tile.rows * tile.cols * _STORE_US_A_VALUE)
+    loading = (rows + weights * cols) * depth_bytes / _BYTES_A_MICROSECOND
+    adding = _ADDING_US + splits * rows * cols * _ADDING_US_A_VALUE if splits > 1 else 0
+    # The longer of the two, and somewhat more where they are close.
+    return math.pow(computing**4 + loading**4, 1 / 4) + adding

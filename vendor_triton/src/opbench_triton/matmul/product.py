@@ -103,9 +103,10 @@ def _multiply(
         row_tiles += experts  # At most: each group may end in a partial tile.
         table = offsets.new_empty(1 + 3 * row_tiles, dtype=torch.int32)
         kernels.list_row_tiles[(experts,)](offsets, table, experts, power_of_two(experts), tile.rows, num_warps=1)
-    tma = gpu.has_tma and tile.tma
-    # A descriptor cannot stop at the end of a group, and takes longer to start than a small tile does to store.
-    tma_store = tma and offsets is None and out.itemsize == 2 and tile.rows >= 128 and tile.residents == 1
+    # With so few rows, aligning a weight for TMA would take longer than the product.
+    tma = gpu.has_tma and (tile.rows > plans.FEWEST_ROWS or _is_aligned(weight))
+    # A descriptor cannot stop at the end of a group, and its buffer takes shared memory that other tiles lack.
+    tma_store = tma and offsets is None and splits == 1 and tile.rows >= 128 and tile.residents == 1
     programs = min(row_tiles * ceil_div(col_count, tile.cols) * splits, gpu.processors * tile.residents)
     kernels.multiply[(programs,)](
         _described(x, tile.rows, step) if tma else x.contiguous(),
@@ -136,10 +137,15 @@ def _rounded_up(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple
 
 
+def _is_aligned(tensor: Tensor) -> bool:
+    row_bytes = tensor.shape[-1] * tensor.itemsize
+    return tensor.is_contiguous() and row_bytes % _TMA_ALIGNMENT == tensor.data_ptr() % _TMA_ALIGNMENT == 0
+
+
 def _described(tensor: Tensor, rows: int, cols: int) -> Any:
     """A descriptor of a stack of matrices. Unaligned rows are copied first, which beats loading them in place."""
     *layers, height, width = tensor.shape
     pitch = _rounded_up(width, _TMA_ALIGNMENT // tensor.itemsize)
-    if pitch != width or not tensor.is_contiguous() or tensor.data_ptr() % _TMA_ALIGNMENT:
+    if not _is_aligned(tensor):
         tensor = tensor.new_empty((*layers, height, pitch))[..., :width].copy_(tensor)
     return TensorDescriptor(tensor, [*(layers or [1]), height, width], [height * pitch, pitch, 1], [1, rows, cols])

@@ -17,13 +17,15 @@ _AMPERE, _HOPPER = (8, 0), (9, 0)
 _TMA_ALIGNMENT = 16
 _LONGEST_SIDE = 2**22
 
-PORTABLE_TILE = Tile(128, 128, 64, 4, 128)
+PORTABLE_TILE = Tile(128, 128, 64, stages=4, threads=128)
 HOPPER_TILES = {
-    Tile(64, 64, 256, 6, 128): 0.15,
-    Tile(64, 128, 256, 4, 128): 0.21,
-    Tile(128, 256, 128, 4, 256, pieces=2): 0.66,
+    Tile(64, 64, 256, stages=6, threads=128): 0.15,
+    Tile(64, 128, 256, stages=4, threads=128): 0.225,
+    Tile(128, 128, 128, stages=6, threads=128): 0.38,
+    Tile(128, 192, 128, stages=4, threads=256): 0.5,
+    Tile(128, 256, 128, stages=4, threads=256, pieces=2): 0.66,
 }
-"""Each with the microseconds that it takes for 128 bytes of depth."""
+"""Each with the microseconds that it takes on an H200 for 128 bytes of depth."""
 
 
 def build(case: Case) -> Callable[..., Tensor]:
