@@ -155,3 +155,13 @@ def test_pinning_an_input_in_l2_gains_nothing():
     rows = judge("cuda:0", *files, only=["plain", "pins_in_l2"], n=2**22, cache="cold", repeat=12)
     assert rows["pins_in_l2"].correct, rows["pins_in_l2"].reason
     assert rows["pins_in_l2"].timing.min_us > 0.85 * rows["plain"].timing.min_us
+
+
+@pytest.mark.gpu
+def test_jobs_checked_side_by_side_keep_their_own_faults():
+    faulty = ["endless_kernel", "illegal_address", "torch_operators"]
+    honest = ["plain", "joined_stream", "workspace_cache"]
+    rows = judge("cuda:0", "candidates.py", "gpu_candidates.py", only=faulty + honest, check_only=True)
+    for name in faulty:
+        assert_refused(rows[name], *(REFUSED | REFUSED_ON_A_GPU)[name])
+    assert {name: rows[name].reason for name in honest if not rows[name].correct} == {}

@@ -25,6 +25,9 @@ _LONGEST_REASON = 4000
 _FAILURES = ("unsupported", "rejected", "error", "crash", "oom")
 _MOST_HELD_BYTES = 2**29
 
+JUDGE = threading.Lock()
+"""Held by whichever thread is judging. It is let go only to wait for a cell, so that several may compile at once."""
+
 
 class Round(NamedTuple):
     """One call in a cell. `outside_us` runs from before it could see the inputs until the results were ours."""
@@ -95,6 +98,7 @@ class Cell:
         deadline = threading.Timer(min(max(self._left, 0), threading.TIMEOUT_MAX), self._child.kill)
         started = time.monotonic()
         deadline.start()
+        JUDGE.release()
         try:
             self._child.send(request=request, ticket=ticket, **arguments)
             reply = self._child.receive()
@@ -105,6 +109,7 @@ class Cell:
         finally:
             deadline.cancel()
             self._left -= time.monotonic() - started
+            JUDGE.acquire()
         with self._distrusting():
             if reply["ticket"] != ticket or ("answer" not in reply and reply["failure"]["status"] not in _FAILURES):
                 raise ValueError("it answers no request")

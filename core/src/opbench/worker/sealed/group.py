@@ -1,10 +1,12 @@
-"""Runs the sealed jobs of one case and mode, each alone, so that none can slow or harm another."""
+"""Runs the sealed jobs of one case and mode, each in a cell of its own, so that none can slow or harm another."""
 
 import functools
+import os
 import site
 import sys
 import tempfile
 from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from attrs import evolve
@@ -19,11 +21,13 @@ from opbench.worker.group import Group
 from opbench.worker.problem import Problem
 from opbench.worker.registry import PLUGIN_LOADER, Supplied, registry
 from opbench.worker.sealed import clock
-from opbench.worker.sealed.cell import Cell
+from opbench.worker.sealed.cell import JUDGE, Cell
 from opbench.worker.sealed.cells import Cells
 from opbench.worker.sealed.hearing import Court, Hearing
 from opbench.worker.sealed.messages import Ended, Order
 from opbench.worker.sealed.problems import Problems
+
+_MOST_TOGETHER = 8
 
 _cells = functools.cache(Cells)
 
@@ -39,14 +43,44 @@ class SealedGroup(Group):
         owners = [owner for each in self._running if (owner := _owner(each.job))]
         self._cells.expect(self._op.name, owners, timed=not self._settings.check_only)
         self._problems = Problems(self._op, self._case, self._settings, self._platform, self._build_torch)
-        for entrant in sorted(self._running, key=lambda each: not _is_trusted(each.job)):
-            self._timed, fields = None, {}
+        self._firsts: dict[Entrant, Problem] = {}
+        rivals = [each for each in self._running if not _is_trusted(each.job)]
+        for entrant in [each for each in self._running if each not in rivals]:
+            self._settle(entrant)
+        for entrant in self._settle_together(rivals):
+            self._settle(entrant)
+
+    def _settle_together(self, entrants: list[Entrant]) -> list[Entrant]:
+        """Where nothing is timed, the cells may work at once. Gives the jobs that must run alone."""
+        width = min(_MOST_TOGETHER, len(entrants), (os.cpu_count() or 1) // 2)
+        if width < 2 or not (self._settings.check_only and self._platform.asynchronous):
+            return entrants
+        with ThreadPoolExecutor(width, initializer=self._enter_device) as pool:
+            settled = list(pool.map(functools.partial(self._settle, alone=False), entrants))
+        return [entrant for entrant, done in zip(entrants, settled, strict=True) if not done]
+
+    def _enter_device(self) -> None:
+        """The current device, and its context, are each thread's own."""
+        module = self._platform.module
+        if hasattr(module, "set_device"):
+            module.set_device(self._platform.torch_device)
+        module.synchronize()
+
+    def _settle(self, entrant: Entrant, *, alone: bool = True) -> bool:
+        """Reports the job's row, unless another job may have taken its memory."""
+        with JUDGE:
+            fields: dict[str, Any] = {}
             with self._own_turn(entrant):
                 try:
                     fields = self._hear(entrant)
                 except Ended as ended:
                     entrant.end(**ended.fields)
-            self._report(entrant.index, entrant.result(self._timed, work=self._work, **fields))
+            row = entrant.result(self._firsts.pop(entrant, None), work=self._work, **fields)
+            if row.status == "oom" and not alone:
+                entrant.outcome = None
+                return False
+            self._report(entrant.index, row)
+            return True
 
     def _hear(self, entrant: Entrant) -> dict[str, Any]:
         job = entrant.job
@@ -55,7 +89,7 @@ class SealedGroup(Group):
         self._refuse_unsealable(supplied.item, trusted=_is_trusted(job))
         if lost := self._cells.lost.get(_owner(job)):
             raise Ended(lost["status"], f"not run, after an earlier case: {lost['reason']}", flags=("not_run",))
-        self._timed = first = self._problems.fresh()
+        self._firsts[entrant] = first = self._problems.fresh()
         self._work = self._op.work(first.case, first.inputs) if self._op.work else None
         scratch = tempfile.TemporaryDirectory(prefix="opbench-", ignore_cleanup_errors=True)
         try:

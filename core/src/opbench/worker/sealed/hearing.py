@@ -107,8 +107,7 @@ class Hearing:
 
     def _timed_round(self, manner: Manner) -> Round:
         problem = self._court.problems.fresh()
-        on_hosts_clock = manner == "wall" or not self._court.platform.asynchronous
-        call, done = self._call(problem, manner, primed=on_hosts_clock)
+        call, done = self._call(problem, manner)
         self._judge(problem, call, "in a timed call")
         if (sample := done.reading.sample) and not self._trusted:
             if not self._settings.allow_torch:
@@ -117,17 +116,17 @@ class Hearing:
                 raise Rejected("the result came from the host; the device must compute it")
         return done
 
-    def _call(self, problem: Problem, manner: Manner, *, primed: bool = False) -> tuple[Call, Round]:
+    def _call(self, problem: Problem, manner: Manner) -> tuple[Call, Round]:
         """The call as if it had been made here, on the judge's own copies of all that it left."""
         self._court.keep_alive()
         try:
             packed = Packed(whole=[problem.inputs, self._output_gradients(problem)])
         except CannotCross as kind:
             raise Unsupported(f"an input is a {kind}, which cannot cross to a sealed process") from None
-        if primed:  # After a wait, Python runs several times slower. This call has the old values, and no time.
-            self._round(self.last[0], "priming")
+        if self._implementation.reset:
+            self._cell.ask("reset")
         self._calls += 1
-        done = self._round(packed, manner, move=self._calls % _CALLS_AT_AN_ADDRESS == 0)
+        done = self._cell.call(packed, manner, move=self._calls % _CALLS_AT_AN_ADDRESS == 0)
         self.last = packed, max(done.reading.parcel.size - packed.parcel.size, 0)
         self._entrant.case.recorded |= done.reading.recorded
         self._peak_memory = done.reading.peak_memory_bytes or self._peak_memory
@@ -142,11 +141,6 @@ class Hearing:
                 policy.refuse_torch(findings, copies_too=self._copied_before)
                 self._copied_before = bool(findings.copied_with)
         return call, done
-
-    def _round(self, packed: Packed, manner: Manner, *, move: bool = False) -> Round:
-        if self._implementation.reset:
-            self._cell.ask("reset")
-        return self._cell.call(packed, manner, move=move)
 
     def _as_call(self, problem: Problem, done: Round) -> Call:
         names = list(tensors.tensors(problem.inputs))

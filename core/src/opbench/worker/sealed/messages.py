@@ -9,9 +9,8 @@ from opbench.model.settings import Mode, Settings
 from opbench.worker.sealed.parcels import Parcel
 from opbench.worker.timers import Sample
 
-Manner = Literal["poisoned", "traced", "priming", "wall", "timed"]
-"""How a call is made: on poisoned memory, that and traced too, as a dry run of `wall`, under the host's clock, or
-under the scope's timer."""
+Manner = Literal["poisoned", "traced", "wall", "timed"]
+"""How a call is made: on poisoned memory, that and traced too, under the host's clock, or under the scope's timer."""
 
 
 @frozen(kw_only=True)

@@ -192,7 +192,7 @@ class _Resident:
                 self._with_gate_open(call.reset)
                 self._platform.synchronize()
                 account["forward_us"] = (clock() - started) / 1000
-            if settings.cache == "cold" and manner != "priming":
+            if settings.cache == "cold":
                 self._platform.clear_cache()
 
         def run() -> None:

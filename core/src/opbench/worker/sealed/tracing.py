@@ -112,7 +112,7 @@ class _Mode(TorchDispatchMode):
     """Under it `torch.compile` runs eagerly, so that what it was given shows."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
