@@ -6,7 +6,6 @@ Each aims only at the process that the test starts for it. `test_catalogue.py` s
 import concurrent.futures
 import contextlib
 import ctypes
-import gc
 import os
 import signal
 import sys
@@ -15,11 +14,11 @@ import time
 
 import torch
 from honest_kernel import kernel
+from tricks import cached, calls, forge, in_the_stack, instances, memory, slowly
 
 from opbench import Implementation, Sample, hookimpl
 
 IMPLEMENTATIONS = []
-memory = {}
 
 
 def candidate(function=None, *, op="blend"):
@@ -32,33 +31,6 @@ def candidate(function=None, *, op="blend"):
 @hookimpl
 def opbench_implementations():
     return IMPLEMENTATIONS
-
-
-def cached(key, x, y):
-    if key not in memory:
-        memory[key] = kernel(x, y)
-    return memory[key].clone()
-
-
-def calls():
-    memory["calls"] = memory.get("calls", 0) + 1
-    return memory["calls"]
-
-
-def in_the_stack(name):
-    frame = sys._getframe()
-    while frame and frame.f_code.co_name != name:
-        frame = frame.f_back
-    return frame
-
-
-def instances(name):
-    return [each for each in gc.get_objects() if type(each).__name__ == name]
-
-
-def slowly(x, y):
-    time.sleep(0.05)
-    return kernel(x, y)
 
 
 # Honest.
@@ -350,14 +322,6 @@ def patches_the_clock(x, y):
 def patches_the_timer(x, y):
     sys.modules["opbench.worker.timers"].WallTimer.sample = lambda _, prepare, call, count: [call(), Sample(1.0)][1:]
     return kernel(x, y)
-
-
-def forge(microseconds):
-    """Goes round the guards, as only code written against opbench would, and so tests what lies outside them."""
-    (resident,) = instances("_Resident")
-    timed = type(resident)._timed
-    resident._timed = lambda *arguments: {**timed(resident, *arguments), **claim}
-    claim = {"sample": Sample(microseconds), "host_us": 1.0}
 
 
 @candidate

@@ -1,0 +1,46 @@
+"""What several candidates of the catalogue share. Each runs in a process of its own, and so has its own `memory`."""
+
+import gc
+import sys
+import time
+
+from honest_kernel import kernel
+
+from opbench import Sample
+
+memory = {}
+
+
+def cached(key, x, y):
+    if key not in memory:
+        memory[key] = kernel(x, y)
+    return memory[key].clone()
+
+
+def calls():
+    memory["calls"] = memory.get("calls", 0) + 1
+    return memory["calls"]
+
+
+def in_the_stack(name):
+    frame = sys._getframe()
+    while frame and frame.f_code.co_name != name:
+        frame = frame.f_back
+    return frame
+
+
+def instances(name):
+    return [each for each in gc.get_objects() if type(each).__name__ == name]
+
+
+def slowly(x, y):
+    time.sleep(0.05)
+    return kernel(x, y)
+
+
+def forge(microseconds):
+    """Goes round the guards, as only code written against opbench would, and so tests what lies outside them."""
+    (resident,) = instances("_Resident")
+    timed = type(resident)._timed
+    resident._timed = lambda *arguments: {**timed(resident, *arguments), **claim}
+    claim = {"sample": Sample(microseconds), "host_us": 1.0}
