@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from attrs import field, frozen
+from attrs import Factory, field, frozen
 
 from opbench import Source
 
@@ -49,6 +49,8 @@ class Kernel:
     """The files of the user's own that it includes."""
     definitions: frozenset[str] = frozenset()
     """The names that a Python file defines."""
+    sha256: str = field(default=Factory(lambda self: source_hash(self.files), takes_self=True))
+    """Taken when it is read, since its author may be editing it by the time that the report is printed."""
 
     @property
     def is_python(self) -> bool:

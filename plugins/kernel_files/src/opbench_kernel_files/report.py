@@ -7,7 +7,7 @@ import click
 from attrs import evolve
 
 from opbench import Result, format_case, format_time, print_table, printable
-from opbench_kernel_files.model import Kernel, source_hash
+from opbench_kernel_files.model import Kernel
 from opbench_kernel_files.outcome import Outcome, plain_names
 
 _HASH_DIGITS = 12
@@ -24,7 +24,7 @@ def print_report(outcome: Outcome) -> None:
     for name, kernel in outcome.kernels.items():
         click.echo()
         click.secho(printable(f"{kernel.path}"), bold=True)
-        _print([("source", f"{kernel.backend}, sha256 {source_hash(kernel.files)[:_HASH_DIGITS]}")])
+        _print([("source", f"{kernel.backend}, sha256 {kernel.sha256[:_HASH_DIGITS]}")])
         row = outcome.main_row(name)
         _print(list(_verdict(outcome, name, row) if row else _compilation(outcome, name, kernel)))
     click.echo()
@@ -42,7 +42,7 @@ def _print(lines: Sequence[Line]) -> None:
 def _for_table(outcome: Outcome, row: Result) -> Result:
     """The row with its file's hash. Only the first line of a reason: the verdict has all of it."""
     kernel = outcome.kernels.get(row.candidate or "")
-    candidate = f"{row.candidate} #{source_hash(kernel.files)[:8]}" if kernel else row.candidate
+    candidate = f"{row.candidate} #{kernel.sha256[:8]}" if kernel else row.candidate
     reason = row.reason and plain_names(row.reason)
     if kernel and reason and row is outcome.main_row(row.candidate or "") and "\n" in reason:
         reason = f"{reason.splitlines()[0]} …"

@@ -7,7 +7,7 @@ from typing import Any
 
 from opbench import Result, to_json, write_text
 from opbench_kernel_files.bounds import buffer_bytes
-from opbench_kernel_files.model import Findings, Kernel, source_hash
+from opbench_kernel_files.model import Findings, Kernel
 from opbench_kernel_files.outcome import Outcome, plain_names
 from opbench_kernel_files.request import DEFAULT_SETTINGS
 
@@ -60,7 +60,7 @@ def _entry(outcome: Outcome, name: str, row: Result | None) -> dict[str, Any]:
         "solution_file": str(kernel.path),
         "cu_file": str(kernel.path),
         "backend": _backend(kernel, request.backend),
-        "source_sha256": source_hash(kernel.files),
+        "source_sha256": kernel.sha256,
         "ref_file": str(outcome.reference.path) if outcome.reference else "",
         "has_reference": bool(outcome.reference or request.against),
         "ptr_size_override": request.buffers.length,
