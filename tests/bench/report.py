@@ -13,7 +13,6 @@ import time
 from pathlib import Path
 
 from attrs import evolve
-from playwright.sync_api import sync_playwright
 
 from support.results import row, write_run
 
@@ -47,11 +46,17 @@ def time_command(folder):
 
 
 def time_page(path):
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         actions = {
-            "open": lambda: page.goto(path.as_uri(), timeout=0),
-            "draw an op": lambda: page.locator("nav a.op").last.dispatch_event("click"),
+            "first tables": lambda: (page.goto(path.as_uri(), wait_until="commit"), page.wait_for_selector("#rows td")),
+            "first charts": lambda: page.wait_for_function("() => window.Plotly && !undrawn.length", timeout=0),
+            "draw an op": lambda: (
+                page.locator("nav a.op").last.dispatch_event("click"),
+                page.wait_for_function("() => !undrawn.length"),
+            ),
             "sort all rows": lambda: page.locator("#rows th button").nth(3).dispatch_event("click"),
             "filter all rows": lambda: page.locator("#rows input").fill("triton rows=256"),
             "filter again": lambda: page.locator("#rows input").fill("cuda"),
@@ -69,8 +74,10 @@ def main():
             folder = write_run(Path(scratch) / "run", list(made_up(count)))
             for occasion in ("first report", "again, reading the CSV files"):
                 wall, cpu, megabytes = time_command(folder)
-                print(f"{count:,} rows, {occasion}: {wall:.1f} s ({cpu:.1f} s of CPU), {megabytes:.0f} MiB")
-            print("  page:", ", ".join(time_page(folder / "report/report.html")), flush=True)
+                print(f"{count:,} rows, {occasion}: {wall:.1f} s ({cpu:.1f} s of CPU), {megabytes:.0f} MiB", flush=True)
+            print("  wrote", *sorted({path.suffix for path in (folder / "report").iterdir()}))
+            if shutil.which("chromium"):
+                print("  page:", ", ".join(time_page(folder / "report/report.html")), flush=True)
 
 
 if __name__ == "__main__":

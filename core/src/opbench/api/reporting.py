@@ -45,6 +45,7 @@ def merge(
         return Report.merged(runs, lambda row, peaks: edited(row, peaks).overridden(given, "given to the report"))
 
 
+@no_collection()
 def report(
     paths: PathLike | Iterable[PathLike],
     out: PathLike,
@@ -60,9 +61,8 @@ def report(
         Path(out).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"cannot write a report to {out}: {error.strerror}; choose a folder with --out") from None
-    with no_collection():
-        for reporter in reporters:
-            reporter.write(merged, Path(out))
+    for reporter in reporters:
+        reporter.write(merged, Path(out))
     return merged
 
 

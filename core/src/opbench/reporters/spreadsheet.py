@@ -25,6 +25,7 @@ from opbench.store.tables import read_number, read_table, table_text
 _PEAKS = ("peak_flops", "peak_bw")
 _RECORD = "peak_record"
 """The column that tells an edit from a stale figure: whose peaks these are, what the run had, and what was written."""
+_READ = (*_PEAKS, _RECORD, "median_us")
 _EDITED = "edited in "
 _LONGEST_STEM = 120
 _LONGEST_CELL = 32_000
@@ -153,11 +154,11 @@ def _read_edits(path: Path) -> dict[tuple[_Target, float | None], float | None]:
 
 
 def _peak_cells(path: Path) -> list[tuple[int, dict[str, str]]]:
-    wanted = (*_PEAKS, _RECORD, "median_us")
-    rows = [
-        (line, {folded: cell for name, cell in cells.items() if (folded := name.lower()) in wanted})
-        for line, cells in read_table(path, _RECORD, "a report would replace it, so delete it or choose another --out")
-    ]
+    rows, columns = [], {}
+    for line, cells in read_table(path, _RECORD, "a report would replace it, so delete it or choose another --out"):
+        if len(columns) < len(_READ):
+            columns |= {name: name.lower() for name in cells if name.lower() in _READ}
+        rows.append((line, {folded: cells[name] for name, folded in columns.items() if name in cells}))
     return [(line, cells) for line, cells in rows if cells.get(_RECORD, _RECORD).lower() not in ("", _RECORD)]
 
 

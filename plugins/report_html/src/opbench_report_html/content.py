@@ -1,5 +1,6 @@
 """What the page shows, as plain data. The scripts in page/ lay it out and compute no verdict or metric."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -85,5 +86,6 @@ def _plain(value: Any) -> Any:
     return value if type(value) in (int, float) and abs(value) < 2**53 else format_value(value)
 
 
+@functools.lru_cache(maxsize=1024)
 def _short(value: float | None) -> float | None:
     return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None

@@ -58,7 +58,8 @@ function logAxis(title, values, suffix = "") {
   const high = Math.log10(positive.reduce((a, b) => Math.max(a, b), 0));
   const span = high - Math.log10(positive.reduce((a, b) => Math.min(a, b), Infinity));
   const axis = { type: "log", title: { text: title }, ticksuffix: suffix };
-  if (!(span > 0.6)) return axis;
+  if (!(span > 0.02)) return { title: axis.title, ticksuffix: suffix, rangemode: "tozero" };
+  if (span < 0.6) return { ...axis, minorloglabels: "complete" };
   const tickvals = [];
   for (let power = low; power <= high + 1; power++) {
     for (const step of span > 3 ? [1] : [1, 2, 5]) tickvals.push(Number(`${step}e${power}`));

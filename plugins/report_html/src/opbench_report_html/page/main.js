@@ -12,7 +12,7 @@ addTextSection("failures", { reason: "code" });
 content.ops.forEach((op, index) => addSection(`op-${index}`, op.name, (section) => fillOp(section, op), { lazy: true }));
 addTextSection("unsupported", { status: "faint" });
 addSection("rows", "All rows", (section) => {
-  const named = [{ title: "op", of: (row) => row.op.name }, { title: "case", of: caseText }, backendColumn];
+  const named = [{ title: "op", of: (row) => row.op.name }, { title: "case", className: "case", of: caseText }, backendColumn];
   const flags = Object.entries(content.flags).map(([flag, meaning]) => note(`${flag}: ${meaning}.`));
   section.append(card(table([...named, ...resultColumns], rows)), element("div", { className: "flags" }, flags));
 });

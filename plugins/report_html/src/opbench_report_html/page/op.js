@@ -165,7 +165,7 @@ function tierChart(timed) {
 }
 
 function seriesTable(series, axis) {
-  const first = axis ? { title: axis, figure: true, of: (row) => row.keys.get(axis) } : { title: "case", of: caseText };
+  const first = axis ? { title: axis, figure: true, of: (row) => row.keys.get(axis) } : { title: "case", className: "case", of: caseText };
   const failed = series.rows.filter(hasFailed).length;
   const summary = element(
     "summary",

@@ -103,7 +103,7 @@ function summaryTable() {
   return table(
     [
       { title: "op", of: (each) => each.row.op.name },
-      { title: "case", of: (each) => caseText(each.row) },
+      { title: "case", className: "case", of: (each) => caseText(each.row) },
       {
         title: "fastest correct",
         of: (each) => each.fastest?.backend ?? each.none,
