@@ -83,7 +83,8 @@ def plugin_sources(files: Paths) -> list[Source]:
 
 
 def _paths(given: Paths) -> list[Path]:
-    return [Path(each).expanduser() for each in ([given] if isinstance(given, str | os.PathLike) else given or ())]
+    paths = [given] if isinstance(given, str | os.PathLike) else given or ()
+    return [Path(os.path.expanduser(each)) for each in paths]
 
 
 def _suite_files(given: Paths) -> list[Path]:

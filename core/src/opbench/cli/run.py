@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _MOST_JOBS_LISTED = 200
 _LIKE_A_FLAG = 0.85
+_LIMITS = ("timeout", "budget")
 
 
 class _Run(click.Command):
@@ -59,7 +60,6 @@ def command(
     from opbench.model.result import exit_code
     from opbench.reporters.flat import flat_json
     from opbench.reporters.table import print_table
-    from opbench.store.reading import read_jobs
     from opbench.store.writing import refuse_used
 
     continuing = resume or bool(retry)
@@ -67,7 +67,8 @@ def command(
         raise BadInput("--resume and --retry need --out, the folder of the run to continue")
     if out and not continuing and not dry_run:
         refuse_used(out)
-    jobs = read_jobs(out) if out and continuing and not any(sweep.values()) else _plan(executor, **sweep)
+    sweep["keys"] = _with_key_flags(sweep["keys"], sweep["key_flags"])
+    jobs = (_stored_jobs(out, **sweep) if out and continuing else None) or _plan(executor, **sweep)
     if dry_run:
         _list(jobs, as_json)
         return 0
@@ -78,6 +79,28 @@ def command(
         print_table(results)
     log.info(f"results are in {folder}")
     return exit_code(results)
+
+
+def _with_key_flags(keys: dict[str, list[Any]], key_flags: tuple[str, ...]) -> dict[str, list[Any]]:
+    from opbench.sweep.syntax import parse_keys
+
+    flagged = parse_keys(key_flags)
+    return {key: [*flagged.get(key, ()), *keys.get(key, ())] for key in flagged | keys}
+
+
+def _stored_jobs(out: Path, keys: dict[str, list[Any]], key_flags: tuple[str, ...], **choices: Any) -> list[Job]:
+    """The jobs that the run was started with, unless the command chooses more than new limits on their time."""
+    from attrs import evolve
+
+    from opbench.store.reading import read_jobs
+    from opbench.sweep.settings import read_settings
+
+    names = {key.lower().removeprefix("bench.") for key in keys}
+    if any(choices.values()) or not names.issubset(_LIMITS):
+        return []
+    given = read_settings(keys, _LIMITS)
+    limits = {name: getattr(given, name) for name in names}
+    return [evolve(job, settings=evolve(job.settings, **limits)) for job in read_jobs(out)]
 
 
 def _plan(
@@ -96,16 +119,15 @@ def _plan(
 
     named = [parse_mapping(text, "--op") if set(text) & set("{}") else text for text in mappings]
     shared = {key: value for text in config for key, value in parse_mapping(text, "--config").items()}
-    flagged = parse_keys(key_flags)
     choices["device"] = devices_of(executor, choices["device"])
     try:
         if like:
             from opbench.api.repeating import plan_like
 
-            return plan_like(like, *ops, *named, keys=shared | flagged | keys, **choices)
-        return plan(*ops, *named, keys=flagged | keys, config=shared, **choices)
+            return plan_like(like, *ops, *named, keys=shared | keys, **choices)
+        return plan(*ops, *named, keys=keys, config=shared, **choices)
     except BadInput as error:
-        for name in flagged:
+        for name in parse_keys(key_flags):
             flags = _flags(click.get_current_context())
             if repr(name) in str(error) and difflib.get_close_matches(f"--{name}", flags, cutoff=_LIKE_A_FLAG):
                 raise BadInput.unknown("flag", f"--{name}", flags) from None

@@ -23,7 +23,7 @@ def with_samples(timing: Timing, rounds: Sequence[Sequence[float]]) -> Timing:
     if len(rounds) > 1:
         # Each process counts once, however many samples it took.
         centre = median(medians)
-        across_low, across_high = stats.rounds_interval(medians)
+        across_low, across_high = stats.rounds_interval(medians) if min(medians) > 0 else (0, max(medians))
         low, high = min(low, across_low, centre), max(high, across_high, centre)
     bounded = len(samples) >= stats.FEWEST_SAMPLES
     return evolve(

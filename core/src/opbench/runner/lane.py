@@ -133,13 +133,21 @@ class Lane:
             if "running" in message:
                 running = None if message["running"] is None else pending[message["running"]]
             elif "ended" in message:
-                rows[pending[message["ended"]]] = from_data(message["result"], Result)
+                index = pending[message["ended"]]
+                rows[index] = _row(jobs[index], message["result"])
                 running = None
             elif "answer" in message and all(index in rows for index in pending):
                 return
             else:
                 status = "crash" if "fault" in message else "error"
                 raise _Lost(running, status, str(message.get("fault") or message.get("error")))
+
+
+def _row(job: Job, data: Any) -> Result:
+    try:
+        return from_data(data, Result)
+    except ValueError as error:
+        return job.result(status="error", reason=f"a plugin put a value of the wrong type in the row: {error}")
 
 
 def _oom_kills() -> int:

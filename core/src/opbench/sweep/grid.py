@@ -28,9 +28,11 @@ Axis = list[dict[Key, Any]]
 
 def meaning(op: OpInfo, key: str) -> Key | None:
     """What `key` means to this op. Its own parameters win over settings of the same name."""
+    folded = _fold(key)
+    if folded == "dtype" and op.dtypes:  # The setting would overwrite a parameter of this name.
+        return Key("setting", folded)
     if key in op.params:
         return Key("parameter", key)
-    folded = _fold(key)
     if not folded.startswith(_SETTING_PREFIX):
         axis = dict.fromkeys(_AXIS_ALIASES, op.axis) if op.axis else {}
         names = {**axis, **op.key_aliases, **{name: name for name in op.params}}

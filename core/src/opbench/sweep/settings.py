@@ -1,5 +1,6 @@
 """The keys that are settings, and the values that each takes."""
 
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -31,8 +32,8 @@ def _positive(key: str, value: Any) -> float:
 
 
 def _file(key: str, value: Any) -> str:
-    path = Path(values.text(key, value)).expanduser()
-    if not path.is_file():
+    path = Path(os.path.expanduser(values.text(key, value)))
+    if not os.path.isfile(path):
         raise BadInput(f"{key}: there is no file {path}")
     return str(path.resolve())
 

@@ -14,6 +14,8 @@ from opbench.worker.tolerance import Expected
 OutputGradient = Callable[[str, Any], torch.Tensor]
 """Gives the gradient that flows into the named output."""
 
+GRADIENT_OF = "the gradient of "
+
 
 class Call:
     """`reset` does what comes before a call and is not timed; `run` is the call.
@@ -124,9 +126,7 @@ class Call:
         return tensors.tensors({name: self.arguments[name] for name in names if name in self.arguments})
 
     def _named_gradients(self) -> dict[str, Any]:
-        return {
-            f"the gradient of {name}": gradient for name, gradient in zip(self._leaves, self._gradients, strict=False)
-        }
+        return {GRADIENT_OF + name: gradient for name, gradient in zip(self._leaves, self._gradients, strict=False)}
 
     def _forward(self) -> None:
         self.result = self._function(**self._prepared)

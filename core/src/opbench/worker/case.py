@@ -1,5 +1,6 @@
 """One case of an op, and the seeded tensors made for it."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -38,7 +39,10 @@ class Case(Mapping[str, Any]):
         platform: str = "cpu",
         random_device: torch.device | str | None = None,
     ) -> None:
-        self._params = dict(params)
+        # A plugin that edits a shape in place must not change the job, or what its rivals are given.
+        self._params = {
+            name: copy.deepcopy(value) if isinstance(value, list | dict) else value for name, value in params.items()
+        }
         self.device = torch.device(device)
         self.mode = mode
         self.seed = seed

@@ -8,6 +8,7 @@ import torch
 from attrs import evolve, field, frozen
 
 from opbench.model.result import Check
+from opbench.worker.calls import GRADIENT_OF
 from opbench.worker.case import Case
 from opbench.worker.tensors import is_inexact, leaves
 from opbench.worker.tolerance import Allowance, Expected, compare
@@ -99,6 +100,8 @@ def _has_values(truth: Any) -> bool:
 
 def _compare_plain(name: str, result: Any, truth: Any) -> Check:
     if truth is None:
+        if name.startswith(GRADIENT_OF) and torch.is_tensor(result) and result.to_dense().any():
+            return Check(passed=False, output=name, reason=f"{name} is not zero, and the reference does not use it")
         # In-place kernels often hand their buffer back; it is checked under its own name.
         return Check(passed=True)
     if isinstance(truth, float) and isinstance(result, int | float):

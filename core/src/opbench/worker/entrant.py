@@ -44,6 +44,7 @@ class Entrant:
         self.call: Call | None = None
         self.check: Check | None = None
         self.compile_sec: float | None = None
+        self._choices = precision.Choices()
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -51,7 +52,8 @@ class Entrant:
         self._announce(self.index)
         precision.pin(self.job.case.get("dtype"), self.job.mode)
         try:
-            yield
+            with self._choices.applied():
+                yield
             self._platform.synchronize()
         except (Exception, SystemExit) as error:
             self.end(**failure(error, self._platform))

@@ -132,7 +132,8 @@ class Group:
         self._announce(None)
         precision.pin(self._job.case.get("dtype"), self._job.mode)
         try:
-            yield
+            with precision.Choices().applied():
+                yield
             self._platform.synchronize()
         except (Exception, SystemExit) as error:
             fields = failure(error, self._platform)

@@ -1,5 +1,8 @@
 """torch's global switches, pinned so that one backend's choices never reach another or the truth."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +19,65 @@ PINNED: dict[str, Any] = {
 }
 """What `pin` sets, as `run.json` records it."""
 
+_backends: Any = torch.backends
+_INHERITED_PRECISIONS = (
+    (_backends, _backends.cudnn, _backends.mkldnn, _backends.mkldnn.conv, _backends.mkldnn.rnn)
+    if hasattr(_backends.mkldnn, "conv")
+    else ()
+)
+"""Since torch 2.9, a convolution that is denied TF32 falls back on these."""
+
+_CHOICES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    (_backends.cuda.flash_sdp_enabled, _backends.cuda.enable_flash_sdp),
+    (_backends.cuda.mem_efficient_sdp_enabled, _backends.cuda.enable_mem_efficient_sdp),
+    (_backends.cuda.cudnn_sdp_enabled, _backends.cuda.enable_cudnn_sdp),
+    (_backends.cuda.math_sdp_enabled, _backends.cuda.enable_math_sdp),
+    *(
+        (partial(getattr, library, name), partial(setattr, library, name))
+        for library in (_backends.cudnn, _backends.mkldnn)
+        for name in ("enabled", "deterministic")
+    ),
+]
+
 
 def pin(dtype: str | None, mode: Mode) -> None:
+    for holder in _INHERITED_PRECISIONS:
+        if holder.fp32_precision != "none":
+            holder.fp32_precision = "none"
     torch.set_float32_matmul_precision("high" if dtype == "tf32" else "highest")
     torch.backends.cudnn.allow_tf32 = dtype == "tf32"
     torch.backends.cudnn.benchmark = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_fp16_accumulation = False
     torch.set_default_dtype(torch.float32)
     torch.set_grad_enabled(mode != "fwd")
+
+
+class Choices:
+    """The switches that change speed and not precision. A backend may set them, for its own turns alone."""
+
+    def __init__(self) -> None:
+        self._own = _read_choices()
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        usual = _exchange_choices(self._own)
+        try:
+            yield
+        finally:
+            self._own = _exchange_choices(usual)
+
+
+def _read_choices() -> list[Any]:
+    return [read() for read, _ in _CHOICES]
+
+
+def _exchange_choices(wanted: list[Any]) -> list[Any]:
+    found = _read_choices()
+    for (_, write), old, new in zip(_CHOICES, found, wanted, strict=True):
+        if old != new:
+            write(new)
+    return found

@@ -13,7 +13,7 @@ from opbench.model.op import Implementation, Op
 from opbench.model.result import Check
 from opbench.model.settings import Settings
 from opbench.worker import saved, tensors
-from opbench.worker.calls import Call
+from opbench.worker.calls import GRADIENT_OF, Call
 from opbench.worker.case import Case
 from opbench.worker.check import Trial, check_all
 from opbench.worker.platform import Platform
@@ -84,6 +84,9 @@ class Problem:
             raise BadInput(
                 f"the reference of {self._op.name} returns nothing, and it declares no `outputs` or `mutates`"
             )
+        gradients = [truth for name, truth in truths.items() if name.startswith(GRADIENT_OF)]
+        if gradients and all(each is None for each in gradients):
+            raise BadInput(f"autograd finds no gradient in the reference of {self._op.name}; is it detached?")
         return {name: self._described(name, truth) for name, truth in truths.items()}
 
     def judge(self, call: Call, backend: str) -> Check:
@@ -102,7 +105,9 @@ class Problem:
             expected=lambda: self.expected,
             default_check=default,
         )
-        return self._op.check(trial)
+        if not isinstance(check := self._op.check(trial), Check):
+            raise BadInput(f"the check of {self._op.name} must return a Check, not {check!r}")
+        return check
 
     def compare(self, produced: dict[str, Any], *, is_torch: bool = False) -> Check:
         """The default check of named results."""
@@ -170,7 +175,7 @@ class Problem:
     def _dtype_of(self, name: str, truth: Any) -> torch.dtype:
         if isinstance(truth, Expected) and truth.dtype:
             return truth.dtype
-        if (given := tensors.tensors(self.inputs).get(name.removeprefix("the gradient of "))) is not None:
+        if (given := tensors.tensors(self.inputs).get(name.removeprefix(GRADIENT_OF))) is not None:
             return given.dtype
         own: torch.dtype = (truth.values if isinstance(truth, Expected) else truth).dtype
         wide = own == (torch.complex128 if self.case.dtype.is_complex else torch.float64)

@@ -28,7 +28,7 @@ def tensors(tree: Any, name: str = "") -> dict[str, torch.Tensor]:
 def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     if isinstance(tree, torch.Tensor):
         return change(tree)
-    if not tensors(tree):
+    if type(tree) not in (list, dict) and not tensors(tree):  # A call may change a list that it is given.
         return tree
     if isinstance(tree, Mapping):
         return {key: map_tensors(change, item) for key, item in tree.items()}
