@@ -192,3 +192,8 @@ def test_peaks_from_a_shared_device_are_replaced_once_it_is_idle(monkeypatch, tm
     lane = SimpleNamespace(environment=lambda: environment, ask={"contended": contended, "peaks": {"gbps": 2}}.get)
     job = SimpleNamespace(unsupported=None, settings=Settings())
     assert environment_with_peaks(lane, [job]).peaks.gbps == gbps
+
+
+def test_the_table_holds_apart_rows_that_differ_in_a_setting():
+    opbench.print_table([timed(settings=Settings(atol=atol)) for atol in (0, 0.5)], shown := io.StringIO())
+    assert re.findall(r"atol=\S+|\*", shown.getvalue()) == ["atol=0", "atol=0.5"]

@@ -103,4 +103,5 @@ def test_given_tolerances_replace_the_rule():
 def test_a_case_that_zeros_would_pass_is_flagged():
     assert check_close(torch.zeros(4), torch.zeros(4)).flags == ("weak_check",)
     assert check_close(torch.ones(4), torch.ones(4), atol=2).flags == ("weak_check",)
+    assert check_close(*[torch.full([4], math.nan)] * 2).flags == ("weak_check",)
     assert check_close(torch.ones(4), torch.ones(4)).flags == ()

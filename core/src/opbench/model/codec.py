@@ -3,7 +3,8 @@
 import json
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from types import NoneType, UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin
 
 import attrs
 import cattrs
@@ -39,11 +40,23 @@ def _all_finite(values: Any, _: Any) -> tuple[float, ...]:
     return tuple(values)
 
 
+def _is_optional(kind: Any) -> bool:
+    return get_origin(kind) in (Union, UnionType) and len(get_args(kind)) == 2 and NoneType in get_args(kind)
+
+
+def _optional_hook(kind: Any) -> Callable[[Any, Any], Any]:
+    """cattrs would look the inner type's hook up again for each value, and most fields of a row are optional."""
+    (inner,) = set(get_args(kind)) - {NoneType}
+    hook = _converter.get_structure_hook(inner)
+    return lambda value, _: None if value is None else hook(value, inner)
+
+
 _converter = cattrs.Converter(detailed_validation=False)
 _converter.register_structure_hook(str, _exactly(str))
 _converter.register_structure_hook(bool, _exactly(bool))
 _converter.register_structure_hook(float, _finite)
 _converter.register_structure_hook_func(lambda kind: kind == tuple[float, ...], _all_finite)
+_converter.register_structure_hook_factory(_is_optional, _optional_hook)
 _optional: dict[str, Any] = {
     each.name: override(omit_if_default=each.name not in ALWAYS_STORED) for each in attrs.fields(Settings)
 }

@@ -10,13 +10,15 @@ from rich.table import Table
 from rich.text import Text
 
 from opbench.model.flags import FLAGS
-from opbench.model.keys import conditions
+from opbench.model.keys import hashable
 from opbench.model.result import Result
+from opbench.model.settings import Settings
 from opbench.reporters.text import format_case, format_time, printable
 
 _MOST_ROWS = 400
 _REASON_LINES = 30
 _UNWRAPPED_WIDTH = 200
+_AXES = ("sustain", "sealed", "seed", "rounds", "warmup", "repeat", "atol", "rtol", "inputs")
 _IN_COLUMNS = ("tflops", "gbps", "mfu", "mbu", "speedup")
 
 
@@ -68,20 +70,20 @@ def _print_section(console: Console, rows: Sequence[Result]) -> None:
 
 def _keys(row: Result) -> dict[str, object]:
     settings = row.settings
-    unusual = {"sustain": settings.sustain, "sealed": settings.sealed, "seed": settings.seed}
+    unusual = {name: value for name in _AXES if (value := getattr(settings, name)) != getattr(Settings(), name)}
     measured = {"mode": row.mode, "scope": settings.scope, "cache": settings.cache}
-    return {**row.case, **measured, **{name: value for name, value in unusual.items() if value}}
+    return {**row.case, **measured, **{name: value for name, value in unusual.items() if value is not None}}
 
 
 def _contests(rows: Sequence[Result]) -> list[list[Result]]:
     contests: dict[Hashable, list[Result]] = defaultdict(list)
     for row in rows:
-        contests[conditions(row), row.settings.seed].append(row)
+        contests[hashable(_keys(row))].append(row)
     return list(contests.values())
 
 
 def _fastest(rows: Sequence[Result]) -> Result | None:
-    timed = [row for row in rows if row.correct and row.time_us is not None]
+    timed = [row for row in rows if row.correct and row.time_us]
     return min(timed, key=lambda row: row.time_us or 0) if timed and len(rows) > 1 else None
 
 

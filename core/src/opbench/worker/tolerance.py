@@ -69,6 +69,7 @@ class _Totals(NamedTuple):
 
     bad: float
     bad_for_zeros: float
+    """A true NaN does not count: memory that was never written holds NaN too."""
     error: float
     relative: float
     error2: float
@@ -160,7 +161,7 @@ class _Comparison:
         relative = error / size.clamp(min=self._scale)
         beyond_atol = (error - self._expected.atol).clamp_(min=0) if self._expected.atol else error
         unit2 = (unit / self._scale).square_()
-        figures = [error.max(), relative.max(), bad.sum(), (~(truth.abs() <= bound)).sum(), error.sum(), relative.sum()]
+        figures = [error.max(), relative.max(), bad.sum(), (truth.abs() > bound).sum(), error.sum(), relative.sum()]
         figures += [(beyond_atol / self._scale).square_().sum(), unit2.sum(), unit2.square().sum()]
         return torch.stack(figures).tolist(), bad
 
