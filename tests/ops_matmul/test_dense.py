@@ -119,6 +119,23 @@ def test_misplaced_scales_fail(tier):
     assert [row.status for row in rows.values()] == ["mismatch", "mismatch"]
 
 
+@pytest.mark.parametrize(
+    ("tier", "share", "status"),
+    [("W8A8_FP8", 0.0075, "ok"), ("W8A8_FP8", 0.025, "mismatch"), ("W8A8", 0.0075, "mismatch")],
+)
+def test_only_an_fp8_sum_may_err_in_proportion_to_its_row(tier, share, status):
+    """0.0075 of a row's size is the worst that Hopper's fast sums gave over 8,192 terms."""
+
+    def product(**inputs):
+        result = dense.matmul(**inputs)
+        last = result[-1]
+        last[last.abs().argmin()] += share * last.float().square().mean().sqrt()
+        return result
+
+    case = {"M": 2000, "K": 1040, "N": 64, "quant_algo": tier}
+    assert run_here("matmul", {"fast": product}, case=case, check_only=True)["fast"].status == status
+
+
 def test_a_large_case_is_checked_on_a_sample_that_meets_every_tile(monkeypatch):
     monkeypatch.setattr(products, "_MOST_FLOPS_ON_CPU", 1)
     parts = {"first": slice(1), "middle": slice(2048, 2112), "last": slice(-1, None)}

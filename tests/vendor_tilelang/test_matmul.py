@@ -49,7 +49,7 @@ def test_every_hopper_tile_fits_shared_memory(product):
         ({}, (7, 5), "8.0"),
         ({"quant_algo": "W8A8"}, (8, 0), "Hopper"),
         ({"quant_algo": "W8A8", "K": 24}, (9, 0), "multiple of 16"),
-        ({"quant_algo": "W8A8_FP8", "K": 32768}, (9, 0), "16,384"),
+        ({"quant_algo": "W8A8_FP8", "K": 32768}, (9, 0), "8,192"),
         ({"N": 2**22 + 8}, (9, 0), "4,194,304"),
     ],
 )

@@ -46,7 +46,10 @@ def _truth(case: Case, inputs: dict[str, Any]) -> Expected:
     rows = products.rows_to_check(case, inputs["x"], case["K"], case["N"])
     x = Operand(inputs["x"], inputs.get("x_scale")).take(rows)
     weight = Operand.of_weight(inputs["weight"], inputs.get("weight_scale"))
-    return products.expected(products.wide_product(x, weight), rows, case["M"])
+    values = products.wide_product(x, weight)
+    return products.expected(
+        values, rows, case["M"], products.row_slack(values) if tier_of(case).format == "fp8" else None
+    )
 
 
 def _work(case: Case, _: dict[str, Any]) -> Work:

@@ -1,6 +1,7 @@
 """The mathematics that both ops share: the plain product, the exact one, and which rows to check."""
 
 import functools
+import math
 from collections.abc import Iterable
 
 import torch
@@ -16,6 +17,8 @@ _MOST_FLOPS_ON_DEVICE = 1e13
 _EDGE_ROWS = 128
 _FEWEST_INNER_ROWS = 128
 _ERROR_ROWS = 256
+_MOST_SENSITIVITY = 4
+"""In units of the result's RMS, as in the core's rule."""
 
 
 def plain_product(x: Operand, weight: Operand) -> torch.Tensor:
@@ -51,16 +54,28 @@ def rows_to_check(case: Case, x: torch.Tensor, depth: int, columns: int) -> torc
     return torch.cat(parts).to(x.device)
 
 
-def expected(values: torch.Tensor, rows: torch.Tensor, row_count: int) -> Expected:
+def expected(values: torch.Tensor, rows: torch.Tensor, row_count: int, slack: torch.Tensor | None = None) -> Expected:
     """The truth of a result with `row_count` rows, from the `values` of some or all of them."""
     if len(rows) == row_count:
-        return Expected(values)
+        return Expected(values, slack=slack)
     return Expected(
         values,
+        slack=slack,
         shape=(row_count, values.shape[1]),
         select=functools.partial(_pick, rows),
         note=f"checked on {len(rows):,} of {row_count:,} rows: the first and last {_EDGE_ROWS} and a seeded sample",
     )
+
+
+def row_slack(truth: torch.Tensor) -> torch.Tensor:
+    """The sensitivity of rows that are larger than the rest, which the core cannot probe for in an op with a `truth`.
+
+    An fp8 sum's error follows the size of its terms, and so of its row, however small the sum comes out.
+    """
+    sizes = torch.linalg.vector_norm(truth, dim=1, keepdim=True) / math.sqrt(max(truth.shape[1], 1))
+    overall = sizes.square().mean().sqrt()
+    excess = sizes.clamp(overall, _MOST_SENSITIVITY * overall) - overall
+    return (excess * torch.finfo(torch.bfloat16).eps).float().expand_as(truth).contiguous()
 
 
 def rows_for_error(count: int, device: torch.device) -> torch.Tensor:

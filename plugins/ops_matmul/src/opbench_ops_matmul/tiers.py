@@ -9,9 +9,9 @@ import torch
 from opbench import MX_BLOCK, Case, QuantFormat, dequantize, quantize
 
 OUTPUT_DTYPE = "bf16"
-LONGEST_FAST_SUM = 16384
+LONGEST_FAST_SUM = 8192
 """Hopper sums fp8 products at full speed with fewer bits than fp32. Over this many terms, the error that this adds
-is about twice that of rounding the result to bf16, and a tenth of `quant_error`."""
+is about that of rounding the result to bf16, and a twentieth of `quant_error`."""
 
 
 class Tier(NamedTuple):
