@@ -12,13 +12,16 @@ import torch
 import opbench
 
 OURS = ("triton", "tilelang", "cuembed")
+MIB = 2**20
 
 
 @functools.cache
 def copy_us(moved_bytes):
-    source = torch.randint(256, (moved_bytes // 2,), dtype=torch.uint8, device="cuda")
+    """Scaled from whole MiB: a copy of a ragged size has measured a quarter slower, which would flatter every kernel."""
+    size = moved_bytes // 2 // MIB * MIB or moved_bytes // 2
+    source = torch.randn(size // 2, dtype=torch.bfloat16, device="cuda")
     target = torch.empty_like(source)
-    return opbench.bench(lambda: target.copy_(source)).median_us
+    return opbench.bench(lambda: target.copy_(source)).median_us * moved_bytes / (2 * size)
 
 
 def ratios(rows):
@@ -31,6 +34,12 @@ def ratios(rows):
     return [f"{peer / ours:.2f}" if peer else "–", f"{copy_us(timed[0].work.moved_bytes) / ours:.2f}"]
 
 
+def cell(row):
+    if row is None or row.status == "unsupported":
+        return "–"
+    return f"{row.time_us:.1f}" if row.time_us else row.status
+
+
 def print_table(results):
     """In Markdown, with times in µs."""
     contests = defaultdict(dict)
@@ -39,8 +48,7 @@ def print_table(results):
     backends = list(dict.fromkeys(row.backend for row in results))
     lines = [["op", "case", "mode", *backends, "× best peer", "× copy"], ["---"] * 3 + ["---:"] * (len(backends) + 2)]
     for contest, rows in contests.items():
-        times = [f"{rows[name].time_us:.1f}" if rows[name].time_us else rows[name].status for name in backends]
-        lines.append([*contest, *times, *ratios(rows.values())])
+        lines.append([*contest, *(cell(rows.get(name)) for name in backends), *ratios(rows.values())])
     print(*(f"| {' | '.join(cells)} |" for cells in lines), sep="\n")
 
 

@@ -13,13 +13,17 @@ from opbench_tilelang.norm import backward, forward
 _LIMIT = 2**30  # Rows and columns are counted in 32 bits, with room for the last tile's overhang.
 
 
+@functools.cache
+def _forward_kernel(cols: int, dtype: str, centred: bool) -> Any:
+    return tilelang.compile(forward.kernel(cols, dtype, centred, forward.choose_spread(cols, dtype)))
+
+
 class _Kernels:
     """One norm, compiled for one width and dtype."""
 
     def __init__(self, cols: int, dtype: str, centred: bool, differentiable: bool, multiprocessors: int) -> None:
         self.vectors = 2 if centred else 1
-        spread = forward.choose_spread(cols, dtype)
-        self.forward = tilelang.compile(forward.kernel(cols, dtype, centred, spread))
+        self.forward = _forward_kernel(cols, dtype, centred)
         if differentiable:
             spread = backward.choose_spread(cols, dtype)
             self.shares = backward.count_shares(cols, spread, multiprocessors)
