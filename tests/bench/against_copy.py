@@ -17,7 +17,7 @@ MIB = 2**20
 
 @functools.cache
 def copy_us(moved_bytes):
-    """Scaled from whole MiB: a copy of a ragged size has measured a quarter slower, which would flatter every kernel."""
+    """Scaled from whole MiB: a ragged copy has measured a quarter slower, which would flatter every kernel."""
     size = moved_bytes // 2 // MIB * MIB or moved_bytes // 2
     source = torch.randn(size // 2, dtype=torch.bfloat16, device="cuda")
     target = torch.empty_like(source)
