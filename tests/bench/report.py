@@ -51,12 +51,8 @@ def time_page(path):
     with sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         actions = {
-            "first tables": lambda: (page.goto(path.as_uri(), wait_until="commit"), page.wait_for_selector("#rows td")),
-            "first charts": lambda: page.wait_for_function("() => window.Plotly && !undrawn.length", timeout=0),
-            "draw an op": lambda: (
-                page.locator("nav a.op").last.dispatch_event("click"),
-                page.wait_for_function("() => !undrawn.length"),
-            ),
+            "open": lambda: page.goto(path.as_uri(), timeout=0),
+            "draw an op": lambda: page.locator("nav a.op").last.dispatch_event("click"),
             "sort all rows": lambda: page.locator("#rows th button").nth(3).dispatch_event("click"),
             "filter all rows": lambda: page.locator("#rows input").fill("triton rows=256"),
             "filter again": lambda: page.locator("#rows input").fill("cuda"),
@@ -64,6 +60,7 @@ def time_page(path):
         for name, action in actions.items():
             started = time.perf_counter()
             action()
+            page.wait_for_function("() => !undrawn.length")
             page.evaluate(DRAWN)
             yield f"{name} {time.perf_counter() - started:.2f} s"
 
@@ -75,7 +72,6 @@ def main():
             for occasion in ("first report", "again, reading the CSV files"):
                 wall, cpu, megabytes = time_command(folder)
                 print(f"{count:,} rows, {occasion}: {wall:.1f} s ({cpu:.1f} s of CPU), {megabytes:.0f} MiB", flush=True)
-            print("  wrote", *sorted({path.suffix for path in (folder / "report").iterdir()}))
             if shutil.which("chromium"):
                 print("  page:", ", ".join(time_page(folder / "report/report.html")), flush=True)
 

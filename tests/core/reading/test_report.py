@@ -131,6 +131,7 @@ def test_torn_and_foreign_lines_are_named_and_skipped(cli, tmp_path):
     [
         ([], "at least one run folder"),
         (["absent"], "no folder absent"),
+        (["~nobody-at-all/x"], "no folder ~nobody"),
         (["empty"], "no results.jsonl"),
         (["rowless"], "no results in rowless"),
         (["a", "--format", "pdf"], "unknown reporter 'pdf'"),

@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import io
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,7 +33,7 @@ def capture(
     `tensors` also saves each case's real inputs beside the suite. Counts are divided by `steps`.
     Nothing is written if the block raises, or if no call matches an op.
     """
-    path = None if out is None else Path(out).expanduser()
+    path = None if out is None else Path(os.path.expanduser(out))
     if path and (path.suffix.lower() not in _SUFFIXES or path.is_dir()):
         raise BadInput(f"the suite {path} must be a file whose name ends in {', '.join(_SUFFIXES)}")
     if steps < 1:

@@ -1,6 +1,7 @@
 """Baselines, and holding results against them."""
 
 import math
+import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -52,7 +53,7 @@ def compare(
 ) -> Comparison:
     """`opbench compare`. Each side is a baseline file or a folder of runs; `only` takes the texts of `--filter`."""
     folders = each_path(current)
-    old_runs = baselines.load_baseline(Path(baseline).expanduser(), *folders)
+    old_runs = baselines.load_baseline(Path(os.path.expanduser(baseline)), *folders)
     new_runs = runs_in(folders)
     rows = [row for run in (*old_runs, *new_runs) for row in run.results]
     thresholds = _thresholds(threshold, op_thresholds or {}, {row.op for row in rows})

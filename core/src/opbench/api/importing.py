@@ -1,5 +1,6 @@
 """Other tools' results as a run folder."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ def import_results(
     `keys` says what the files do not: `device`, `label`, `scope`, `cache`, `peak_flops` or `peak_bw`.
     """
     refuse_used(Path(out))
-    rows = [_with_keys(row, keys or {}) for row in _read(Path(path).expanduser(), importer)]
+    rows = [_with_keys(row, keys or {}) for row in _read(Path(os.path.expanduser(path)), importer)]
     latest = {job_key(row): row for row in rows}
     distinct = list(latest.values())
     if displaced := sum(row != latest[job_key(row)] for row in rows):

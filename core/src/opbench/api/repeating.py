@@ -1,5 +1,6 @@
 """`run --like`: the jobs that a baseline or an earlier run holds."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,7 @@ def plan_like(
     """
     if preset or dataset or suite or any(isinstance(each, Mapping) for each in ops):
         raise BadInput("--like brings its own cases, so it takes no --preset, --dataset, --suite or mapping of ops")
-    rows = _own_rows(Path(like).expanduser())
+    rows = _own_rows(Path(os.path.expanduser(like)))
     overrides = _settings_grid(keys or {}, rows)
     found = catalogue(plugin=plugin)
     aliases = {alias: op.name for op in found.ops for alias in op.aliases}

@@ -71,7 +71,7 @@ def usual_formats() -> list[str]:
 
 
 def each_path(paths: PathLike | Iterable[PathLike]) -> list[Path]:
-    return [Path(each).expanduser() for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    return [Path(os.path.expanduser(each)) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
 def runs_in(paths: PathLike | Iterable[PathLike]) -> list[Run]:

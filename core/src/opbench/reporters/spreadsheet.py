@@ -154,7 +154,8 @@ def _read_edits(path: Path) -> dict[tuple[_Target, float | None], float | None]:
 
 
 def _peak_cells(path: Path) -> list[tuple[int, dict[str, str]]]:
-    rows, columns = [], {}
+    rows = []
+    columns: dict[str, str] = {}
     for line, cells in read_table(path, _RECORD, "a report would replace it, so delete it or choose another --out"):
         if len(columns) < len(_READ):
             columns |= {name: name.lower() for name in cells if name.lower() in _READ}

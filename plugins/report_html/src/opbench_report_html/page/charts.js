@@ -23,6 +23,10 @@ function thinned(some, most = MOST_POINTS) {
   return stride > 1 ? some.filter((_, index) => index % stride === 0) : some;
 }
 
+function hollowNote(some) {
+  return some.some((row) => usualName(row.backend) !== row.backend) ? " Hollow points took another path, such as emulation." : "";
+}
+
 function thinningNote(count) {
   return count > MOST_POINTS ? ` A sample of the ${formats.count(count)} rows is drawn.` : "";
 }
@@ -42,11 +46,12 @@ function errorBars(some, what, color) {
   };
 }
 
-function markersByBackend(some, x, y, marker = () => ({})) {
-  return [...groupBy(thinned(some), (row) => row.backend)].map(([backend, own]) =>
+function markersByBackend(some, x, y) {
+  const symbol = (row) => (usualName(row.backend) === row.backend ? "circle" : "circle-open");
+  return [...groupBy(thinned(some), (row) => usualName(row.backend))].map(([backend, own]) =>
     trace(backend, own, x, y, {
       mode: "markers",
-      marker: { color: colours.get(backend), size: 8, opacity: 0.85, line: { color: "#fff", width: 0.7 }, ...marker(own) },
+      marker: { color: colourOf(backend), size: 8, opacity: 0.85, symbol: own.map(symbol), line: { color: "#fff", width: 1 } },
     }),
   );
 }
@@ -86,6 +91,7 @@ function drawCharts() {
 // A card with a chart in it.
 function chart(title, caption, traces, { xaxis, yaxis, height = 330, ...layout }) {
   const plot = element("div", { className: "plot" });
+  for (const each of [xaxis, yaxis]) if (each.title) each.title.font = { size: 12 };
   const axis = { gridcolor: GRID, linecolor: "#ccd3dc", zeroline: false, automargin: true, ticklen: 4 };
   const named = traces.filter((each) => each.showlegend !== false);
   const legendHeight = 20 * Math.min(Math.ceil(named.reduce((sum, each) => sum + 7 * each.name.length + 60, 0) / 420), 7);

@@ -27,19 +27,28 @@ function chooser(label, options, chosen, onChoice) {
 const PALETTE = ["#2563c9", "#e07b1a", "#14936a", "#c8378b", "#7a52c7", "#0e9bb5", "#b59a00", "#d1403a", "#6b8e23", "#8a5a3c"];
 const BASELINE_COLOUR = "#6b7686";
 
-// A backend keeps one colour throughout the page.
+// A row that took another path than its backend's usual one has that path in parentheses.
+function usualName(backend) {
+  return backend.replace(/ \(.*\)/, "");
+}
+
+// A backend keeps one colour throughout the page, on whichever path.
 const timedCount = (some) => some.filter((row) => row.us !== null).length;
 const colours = new Map();
-for (const [backend, own] of [...groupBy(rows, (row) => row.backend)].sort((a, b) => timedCount(b[1]) - timedCount(a[1]))) {
+for (const [backend, own] of [...groupBy(rows, (row) => usualName(row.backend))].sort((a, b) => timedCount(b[1]) - timedCount(a[1]))) {
   const taken = [...colours.values()];
   const grey = own[0].isBaseline && !taken.includes(BASELINE_COLOUR);
   const count = taken.length - taken.includes(BASELINE_COLOUR);
   colours.set(backend, grey ? BASELINE_COLOUR : PALETTE[count % PALETTE.length]);
 }
 
+function colourOf(backend) {
+  return colours.get(usualName(backend));
+}
+
 function backendLabel(backend) {
   const dot = element("span", { className: "dot" });
-  dot.style.background = colours.get(backend);
+  dot.style.background = colourOf(backend);
   return [dot, backend];
 }
 

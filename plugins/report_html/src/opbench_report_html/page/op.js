@@ -6,6 +6,7 @@ const MOST_SERIES = 40;
 const MOST_CASES = 40;
 const MOST_CHOICES = 200;
 const LINEAR_RANGE = 20;
+const HATCHES = ["", "/", "x", ".", "|"];
 const ALL = Symbol("all");
 
 function fillOp(section, op) {
@@ -99,7 +100,7 @@ function lineChart(series, axis, what, title = chartTitle(what)) {
   const oneBackend = drawn.length > 1 && distinct(drawn.map((each) => each.backend)).length === 1;
   const traces = drawn.map((each) => {
     const some = thinned(each.rows, MOST_POINTS / drawn.length);
-    const color = oneBackend ? PALETTE[each.shape % PALETTE.length] : colours.get(each.backend);
+    const color = oneBackend ? PALETTE[each.shape % PALETTE.length] : colourOf(each.backend);
     return trace(each.name, some, (row) => row.keys.get(axis), what.of, {
       mode: "lines+markers",
       line: { color, width: 2, dash: oneBackend ? "solid" : DASHES[each.shape % DASHES.length] },
@@ -125,15 +126,19 @@ function caseChart(chosen, what) {
   const logarithmic = what === latency && Math.max(...some.map(what.of)) > LINEAR_RANGE * Math.min(...some.map(what.of));
   const xaxis = what === latency && !logarithmic ? { title: { text: "µs" } } : measureAxis(what, some);
   const traces = [...backends].map(([backend, own], index) => {
-    const color = colours.get(backend);
+    const color = colourOf(backend);
     const place = (row) => order.indexOf(row.keys) + (0.8 * (index + 0.5)) / backends.size - 0.4;
-    const style = logarithmic ? { mode: "markers", marker: { color, size: 9 } } : { type: "bar", orientation: "h", width: 0.72 / backends.size, marker: { color } };
+    const path = [...backends.keys()].filter((each) => usualName(each) === usualName(backend) && each !== usualName(each)).indexOf(backend) + 1;
+    const points = { mode: "markers", marker: { color, size: 9, symbol: SYMBOLS[path % SYMBOLS.length] } };
+    const pattern = { shape: HATCHES[path % HATCHES.length], solidity: 0.5 };
+    const style = logarithmic ? points : { type: "bar", orientation: "h", width: 0.72 / backends.size, marker: { color, pattern } };
     return trace(backend, own, what.of, place, { ...style, error_x: errorBars(own, what, "#1b2330") });
   });
   const label = (keys) => inert(keysText(keys, shared)).replace(/(.{22,}?) /g, "$1<br>");
-  const yaxis = { tickvals: order.map((_, index) => index), ticktext: order.map(label), range: [order.length - 0.5, -0.5], showgrid: false };
+  const yaxis = { tickvals: order.map((_, index) => index), ticktext: order.map(label), range: [order.length - 0.5, -0.5], showgrid: false, tickfont: { size: 10.5 } };
   const shapes = order.slice(1).map((_, index) => ({ ...unitLine("y"), y0: index + 0.5, y1: index + 0.5, line: { color: GRID, width: 1 } }));
-  const height = 70 + order.length * Math.max(46, 13 * backends.size);
+  const lines = Math.max(...yaxis.ticktext.map((text) => text.split("<br>").length));
+  const height = 70 + order.length * Math.max(46, 13 * backends.size, 14 * lines + 16);
   const more = all.length > order.length ? ` The first ${order.length} of ${formats.count(all.length)} cases.` : "";
   return chart(chartTitle(what), chartCaption(what, some) + more, traces, { xaxis, yaxis, shapes, height, barmode: "overlay" });
 }
@@ -156,7 +161,7 @@ function tierChart(timed) {
   };
   const names = distinct(some.map(tierOf));
   const traces = [...groupBy(thinned(some), (row) => `${row.backend} · ${tierOf(row)}`)].map(([name, own]) => {
-    const marker = { color: colours.get(own[0].backend), size: 10, opacity: 0.85, symbol: SYMBOLS[names.indexOf(tierOf(own[0])) % SYMBOLS.length] };
+    const marker = { color: colourOf(own[0].backend), size: 10, opacity: 0.85, symbol: SYMBOLS[names.indexOf(tierOf(own[0])) % SYMBOLS.length] };
     return trace(name, own, (row) => row.tierError, speedup.of, { mode: "markers", marker });
   });
   const caption = "Against the fastest correct dense bf16 row at the same shape; up and left is better.";

@@ -55,11 +55,11 @@ function speedupChart() {
   const all = distinct(rivals.map((row) => row.op));
   const ops = all.slice(0, MOST_OPS_CHARTED);
   const some = rivals.filter((row) => ops.includes(row.op));
-  const backends = distinct(some.map((row) => row.backend));
-  const place = (row) => ops.indexOf(row.op) + (0.56 * (backends.indexOf(row.backend) + 0.5)) / backends.length - 0.28;
+  const backends = distinct(some.map((row) => usualName(row.backend)));
+  const place = (row) => ops.indexOf(row.op) + (0.56 * (backends.indexOf(usualName(row.backend)) + 0.5)) / backends.length - 0.28;
   const yaxis = { tickvals: ops.map((_, index) => index), ticktext: ops.map((op) => inert(op.name)), range: [ops.length - 0.5, -0.5] };
   const caption = `A point for each correct row${all.length > ops.length ? ` of the first ${ops.length} ops` : ""}; right of the line is faster.`;
-  return chart(speedup.long, caption + thinningNote(some.length), markersByBackend(some, speedup.of, place), {
+  return chart(speedup.long, caption + hollowNote(some) + thinningNote(some.length), markersByBackend(some, speedup.of, place), {
     xaxis: logAxis("", [1, ...some.map(speedup.of)], "×"),
     yaxis,
     shapes: [unitLine("x")],
@@ -91,7 +91,7 @@ function roofline(some, title) {
     hovertext: `${formats.plain(row.peakTflops)} TFLOP/s, ${formats.plain(row.peakGbps)} GB/s`,
   }));
   const caption = roofs.length ? "The lines are the peaks of memory and of each dtype." : "No peaks are known: give peak_flops and peak_bw.";
-  return chart(title, caption + thinningNote(some.length), [...lines, ...markersByBackend(some, intensity, rate)], {
+  return chart(title, caption + hollowNote(some) + thinningNote(some.length), [...lines, ...markersByBackend(some, intensity, rate)], {
     xaxis: logAxis("FLOPs per byte", [left, right]),
     yaxis: logAxis("TFLOP/s", [...some.map(rate), ...lines.flatMap((line) => line.y)]),
   });
@@ -110,7 +110,7 @@ function summaryTable() {
         show: (each) => (each.fastest ? backendLabel(each.fastest.backend) : element("span", { className: "faint" }, each.none)),
       },
       ...[latency, ...["speedup", "dense_speedup", "mfu", "mbu"].map(measure)].map(ofFastest),
-      { title: "next", className: "faint", of: (each) => each.second && `${each.second.backend}, ${behind(each)}` },
+      { title: "next", className: "faint unbroken", of: (each) => each.second && `${each.second.backend}, ${behind(each)}` },
       { title: "flags", className: "faint", of: (each) => each.fastest?.flags },
     ],
     standings.toSorted((a, b) => !a.fastest - !b.fastest),
