@@ -34,7 +34,7 @@ class Layout:
         )
 
     def _sizes(self, rows: int, columns: int) -> dict[str, int]:
-        sizes = {}
+        sizes: dict[str, int] = {}
         for text, left in ((self.rows, rows), (self.columns, columns)):
             rest, *digits = text.split()
             for digit in digits:
