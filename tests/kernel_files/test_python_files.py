@@ -137,6 +137,19 @@ def test_a_file_that_has_no_output_does_not_pass(cli, write):
     assert "returns nothing" in summary["error"]
 
 
+def test_a_reference_that_writes_nothing_passes_no_kernel(cli, write):
+    write("ref.py", "def reference(x, out, factor): out = x * factor")
+    outcome, summary = run_kernel(cli, write("k.py", SETUP + "    out = x"))
+    assert outcome.code == 2
+    assert "writes to none of out" in summary["error"]
+
+
+def test_setup_takes_negative_numbers_and_fractions_that_have_no_default(cli, write):
+    kernel = write("k.py", SETUP.replace("M=8, N=33, factor=2.5", "factor, M=8, N=33, dim=1") + RIGHT)
+    outcome, summary = run_kernel(cli, kernel, "--dim=-1", "--Factor=0.5")
+    assert (outcome.code, summary["dims"]) == (0, {"factor": 0.5, "M": 8, "N": 33, "dim": -1})
+
+
 def test_triton_is_checked_in_its_interpreter_on_a_cpu(cli):
     pytest.importorskip("triton")
     folder = EXAMPLES / "softmax"

@@ -91,6 +91,8 @@ class ProblemSpec:
     buffers: Buffers = Buffers()
     typed_keys: tuple[str, ...] = ()
     """The keys that the user gave, for a `setup` that does not name those it takes."""
+    non_sizes: tuple[str, ...] = ()
+    """Those of them with a value that is not a whole number."""
     tf32: bool = False
 
 

@@ -146,9 +146,17 @@ def _problem(request: Request, kernels: Sequence[Kernel], reference: ReferenceFi
         parameters=first.parameters if form == "signature" else (),
         buffers=request.buffers,
         typed_keys=tuple(request.keys) if form == "setup" else (),
+        non_sizes=tuple(key for key, values in request.keys.items() if form == "setup" and not _all_whole(values)),
         tf32=[str(each).lower() for each in request.keys.get("dtype", ())] == ["tf32"],
     )
     return form, name, sources.problem_source(spec, files)
+
+
+def _all_whole(values: Sequence[Any]) -> bool:
+    try:
+        return all(float(each).is_integer() for each in values)
+    except (TypeError, ValueError, OverflowError):
+        return False
 
 
 def _refuse_unused_flags(request: Request, form: Form | None, kernels: Collection[Kernel]) -> None:

@@ -48,6 +48,12 @@ def poison(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().fill_(math.nan if inexact else _INTEGER_POISON)
 
 
+def is_blank(tensor: torch.Tensor) -> bool:
+    """Whether it holds only zeros, or only what `poison` fills it with."""
+    inexact = tensor.is_floating_point() or tensor.is_complex()
+    return bool((tensor == 0).all() or (tensor != tensor if inexact else tensor == _INTEGER_POISON).all())
+
+
 def tensors_of(arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
 

@@ -7,17 +7,20 @@ from typing import Any
 import torch
 
 from opbench import BadInput, import_file
-from opbench_kernel_files.worker.buffers import copies_of, tensors_of
+from opbench_kernel_files.worker.buffers import copies_of, is_blank, tensors_of
 
 
 class Reference:
     """Calling it leaves the results in the buffers named as writable. With none, it returns them.
 
     `lenient` is for a bare signature, whose buffers may be longer than needed, and which the function may expect flat.
+    With `must_write`, the first call is refused if it leaves blank outputs untouched.
     """
 
-    def __init__(self, function: Callable[..., Any], declared: object, *, lenient: bool = False) -> None:
-        self._function, self._lenient = function, lenient
+    def __init__(
+        self, function: Callable[..., Any], declared: object, *, lenient: bool = False, must_write: bool = False
+    ) -> None:
+        self._function, self._lenient, self._must_write = function, lenient, must_write
         self.tolerances = {
             name: value for name in ("atol", "rtol") if (value := getattr(declared, name, None)) is not None
         }
@@ -30,7 +33,7 @@ class Reference:
     @classmethod
     def in_file(cls, path: str, *, lenient: bool = False) -> "Reference":
         module = import_file(path)
-        return cls(module.reference, module, lenient=lenient)
+        return cls(module.reference, module, lenient=lenient, must_write=True)
 
     def __call__(self, arguments: Mapping[str, Any], writable: Sequence[str]) -> Any:
         return self._call(arguments, writable, flat=self._lenient and self._wants_flat(arguments, writable))
@@ -40,6 +43,8 @@ class Reference:
         given = {**arguments, **{name: each.view(-1) for name, each in tensors_of(arguments).items() if flat}}
         versions = [arguments[name]._version for name in writable]
         result = self._function(**{keyword: given[name] for keyword, name in names.items()})
+        if result is None and self._must_write:
+            self._refuse_idleness({name: arguments[name] for name in writable}, versions)
         if result is None or not writable:
             return result
         unseen = [name for name in writable if name not in names.values()]
@@ -62,6 +67,19 @@ class Reference:
             else:
                 raise BadInput(f"the reference takes ({', '.join(required)}) and the kernel has ({', '.join(offered)})")
         return self._names[offered]
+
+    def _refuse_idleness(self, outputs: Mapping[str, torch.Tensor], versions: Sequence[int]) -> None:
+        """Blank outputs as the truth would pass a kernel that does nothing, and fail a right one."""
+        if not any(each.numel() for each in outputs.values()):
+            return
+        # NumPy and Triton write without counting a version, so the values are looked at too.
+        if [each._version for each in outputs.values()] == versions and all(map(is_blank, outputs.values())):
+            name = next(iter(outputs))
+            raise BadInput(
+                f"the reference returns nothing and writes to none of {', '.join(outputs)}: "
+                f"`{name} = ...` does not write to {name}, and `{name}.copy_(...)` does"
+            )
+        self._must_write = False
 
     def _wants_flat(self, arguments: Mapping[str, Any], writable: Sequence[str]) -> bool:
         shapes = tuple(each.shape for each in tensors_of(arguments).values())

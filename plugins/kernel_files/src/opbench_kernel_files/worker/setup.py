@@ -31,7 +31,9 @@ def load(spec: ProblemSpec, files: Sequence[str]) -> Op:
     defaults = (_read_from(rest, Path(files[0]), spec.typed_keys) if rest else {}) | named
     defaults = {name: value for name, value in defaults.items() if name not in _GIVEN_BY_US}
     required = [name for name, value in defaults.items() if value is inspect.Parameter.empty]
-    params = {name: _plain(value) for name, value in defaults.items()} | sizes.default_sizes(required)
+    non_sizes = {key.replace("-", "_").lower() for key in spec.non_sizes}
+    guessed = sizes.default_sizes([name for name in required if name.lower() not in non_sizes])
+    params = {name: _plain(value) for name, value in defaults.items()} | guessed
 
     def resolve(case: dict[str, Any]) -> dict[str, Any]:
         if missing := [name for name in required if case[name] is None]:
@@ -49,6 +51,7 @@ def load(spec: ProblemSpec, files: Sequence[str]) -> Op:
         draft,
         Reference.in_file(files[1]) if files[1:] else None,
         params=params,
+        signed=tuple(params),
         resolve=resolve,
         input_sets=("plain", "reseeded"),
         **({"dtypes": ()} if "dtype" in params else {}),
