@@ -74,6 +74,18 @@ def test_each_launch_of_msprof_op_has_a_folder(cli, write):
     assert opbench.load("run")[0].extra["below_rated_clock"] is True
 
 
+def test_a_slice_that_was_exported_twice_counts_once(cli, write):
+    for name in ("0_1", "1_1", "0_2", "1_2"):
+        write(f"PROF/op_summary_slice_{name}.csv", SUMMARY + f"0,add,Add,AI_CORE,1{name[0]},{name[0]}.5,8\n")
+    assert samples(cli, "PROF") == {("Add", None): [0.5, 1.5]}
+
+
+def test_folders_that_a_person_numbered_stay_apart(cli, write):
+    write("tries/1/OpBasicInfo.csv", f"{BASIC}add,vector,100,8,0,NA,1800,1800,\n")
+    second = write("tries/2/OpBasicInfo.csv", f"{BASIC}add,vector,10,8,0,NA,1800,1800,\n")
+    assert samples(cli, second) == {("add", None): [10]}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -33,8 +33,10 @@ def read(path: Path) -> Iterator[Result]:
 def _parts(path: Path) -> list[Path]:
     """msprof cuts a long table into slices, and `msprof op` gives each launch a numbered folder."""
     if _SLICE.match(path.name):
-        parts = [each for each in path.parent.glob(f"*{path.suffix}") if _SLICE.match(each.name)]
-    elif path.name.startswith("OpBasicInfo") and path.parent.name.isdecimal():
+        # A second export repeats each slice under a later timestamp.
+        siblings = sorted(path.parent.glob(f"*{path.suffix}"))
+        parts = list({found[0]: each for each in siblings if (found := _SLICE.match(each.name))}.values())
+    elif path.name.startswith("OpBasicInfo") and _is_launch_folder(path.parent):
         parts = [each for each in path.parent.parent.glob("*/OpBasicInfo*.csv") if each.parent.name.isdecimal()]
         parts.sort(key=lambda each: int(each.parent.name))
     else:
@@ -42,6 +44,11 @@ def _parts(path: Path) -> list[Path]:
     if parts[1:] and path == parts[0]:
         log.info(f"{path} is read together with the other {len(parts) - 1} parts of its profile")
     return parts if path in parts else [path]
+
+
+def _is_launch_folder(folder: Path) -> bool:
+    """People number folders too, for profiles that must stay apart."""
+    return folder.name.isdecimal() and any(each.name.startswith("OPPROF") for each in folder.resolve().parents)
 
 
 def _row(tasks: Sequence[Task], *, by_device: bool) -> Result:
