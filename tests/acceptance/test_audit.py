@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from opbench_acceptance.folder import digest_of
-from support.acceptance import gpu_file, timed_folder, verdict_in
+from support.acceptance import gpu_file, save, spec, timed_folder, verdict_in
 
 BLOCKED = "BLOCKED_EVIDENCE_INCOMPLETE"
 
@@ -128,3 +128,34 @@ def test_an_interrupted_run_can_be_resumed_and_judged(cli, stored, judge_again):
     (stored.folder / "results.jsonl").write_text("".join(rows[:-1]))
     assert cli("run", "--resume", "--out", stored.folder).code == 0
     assert judge_again()["state"] == "BLOCKED_WAIT_GPU_BENCHMARK"
+
+
+def test_judging_again_cannot_drop_a_failed_case_unseen(cli, accept, tmp_path):
+    listed = {"case_source": "taskdoc", "cases": [{"shape": [8]}]}
+    both = spec(dtypes=("float32", "float16"), precision=listed)
+    assert accept(both, "-self * (self.element_size() == 4)")["state"] == "FAILED_PRECISION"
+    for gaps, state in (([], BLOCKED), ([{"dtypes": ["float16"]}], "PASSED_WITH_GAPS")):
+        narrower = save(tmp_path / "narrower.json", spec(precision=listed, task_pr_gaps=gaps))
+        assert cli("accept", narrower, "--results", "out", "--json").json["state"] == state
+
+
+def test_times_in_another_scope_than_the_specs_give_no_ratio(cli, stored, judge_again, tmp_path):
+    document = json.loads(stored.spec.read_text())
+    document["perf"]["timing_scope"] = "device_e2e_no_h2d_d2h"
+    path = save(tmp_path / "scoped.json", document)
+    verdict = judge_again("--baseline", gpu_file(tmp_path / "gpu.json", stored.plan, 1e6), spec_file=path)
+    assert verdict["state"] == "BLOCKED_INCOMPARABLE_TIMING_SCOPE"
+    outcome = cli("accept", path, "--backend", "torch", "--set", "scope=kernel_only")
+    assert (outcome.code, "perf.timing_scope" in outcome.stderr) == (2, True)
+
+
+def test_the_candidates_times_must_be_of_the_same_inputs(cli, stored, judge_again, tmp_path):
+    assert any("taken on trust" in each for each in judge_again("--timings", stored.folder)["warnings"])
+    document = json.loads(stored.spec.read_text())
+    document["params"][0]["range"] = [0, 1]
+    outcome = cli("accept", save(tmp_path / "other.json", document), "--backend", "torch", "--timings", stored.folder)
+    assert (outcome.code, "other inputs" in outcome.stderr) == (2, True)
+
+
+def test_a_kernel_file_in_an_unknown_home_is_bad_input(cli, stored):
+    assert cli("accept", stored.spec, "--backend", "~kernels/mine.py").code == 2

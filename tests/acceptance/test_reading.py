@@ -166,3 +166,10 @@ def test_a_new_spec_is_usable_and_overwrites_nothing(cli, tmp_path, op, inputs):
     path = tmp_path / cli("new", "spec", op).stdout.strip()
     assert [each.name for each in Plan.read(path).cases[0].inputs] == inputs
     assert cli("new", "spec", op).code == 2
+
+
+def test_a_new_spec_lets_tied_indices_differ(cli, accept, tmp_path):
+    document = json.loads((tmp_path / cli("new", "spec", "Sort").stdout.strip()).read_text())
+    document |= {"perf": None, "precision": {"case_source": "taskdoc", "cases": [{"shape": [2, 256]}]}}
+    ties_reversed = "(self.sort()[0], 255 - self.flip(-1).sort(stable=True)[1])"
+    assert accept(document, ties_reversed)["state"] == "PASSED"

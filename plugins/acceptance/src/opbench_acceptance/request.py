@@ -13,7 +13,7 @@ from opbench_acceptance.cases.plan import Plan
 from opbench_acceptance.spec.perf import GPU, OTHER_DTYPE
 from opbench_acceptance.times.gpu_file import read_gpu_file
 from opbench_acceptance.times.rows import read_rows
-from opbench_acceptance.times.supplied import Supplied
+from opbench_acceptance.times.supplied import Supplied, misfits
 
 
 @frozen(kw_only=True)
@@ -36,7 +36,9 @@ def read_supplied(request: Request, plan: Plan) -> dict[str, Supplied]:
     if request.timings:
         if perf is None:
             raise BadInput("--timings has no effect, since the spec has no perf block")
-        supplied[files.CANDIDATE_TIMES] = read_rows(request.timings, plan.by_id, perf)
+        supplied[files.CANDIDATE_TIMES] = times = read_rows(request.timings, plan.by_id, perf)
+        if problems := misfits(times, plan, plan.by_id, gpu=False):
+            raise BadInput(f"{request.timings} (case {problems[0].case_id}): {problems[0].message}")
     if path := request.baseline:
         if perf is None or perf.baseline in (None, OTHER_DTYPE):
             raise BadInput("--baseline has no effect, since the spec's perf.baseline does not name one to supply")

@@ -1,5 +1,6 @@
 """Runs a spec's cases into a folder of evidence."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -77,7 +78,7 @@ def run(request: Request, plan: Plan) -> Path:
 
 def _backend_of(given: str) -> tuple[str, Path | None]:
     """The backend's name in rows, and the kernel file if that is what was given."""
-    if (path := Path(given).expanduser()).suffix.lower() not in _KERNEL_SUFFIXES and "/" not in given:
+    if (path := Path(os.path.expanduser(given))).suffix.lower() not in _KERNEL_SUFFIXES and "/" not in given:
         if "," in given:
             raise BadInput("an acceptance is about one backend")
         return given.strip(), None
@@ -116,6 +117,8 @@ def _settings(spec: Spec, keys: Mapping[str, Any]) -> dict[str, Any]:
             raise BadInput(f"{key} takes one value in an acceptance, not a list")
         given[name] = value
     asked = dict(spec.perf.settings) if spec.perf else {}
+    if "scope" in asked and "scope" in given:
+        raise BadInput(f"the spec fixes the scope: perf.timing_scope is {asked['scope']}")
     if "budget" in given:
         asked.pop("repeat", None)
     return {**asked, **given, "save": True}

@@ -35,13 +35,16 @@ def gather(folder: Path) -> Evidence:
         damage.append(f"{some(foreign)}: the run used other inputs or limits than this spec gives; run it again")
     if not rejudged and (stray := [key for key in own if key not in expected]):
         damage.append(f"{some(stray)}: the spec has no such case")
+    if rejudged and (hidden := _hidden_faults(folder, plan, own, spoiled)):
+        damage.append(f"{some(hidden)}: did not pass, and this spec has neither the case nor its dtype as a gap")
     precision = {}
     for case in plan.cases:
         row = own.get(case.id)
         intact = row is not None and case.id not in foreign and spoiled.keys().isdisjoint(_tensors(row))
         precision[case.id] = precision_row(plan, case, row, folder if intact else None)
     needed = [key for key in plan.timed if precision[key].verdict != "undefined"]
-    candidate = _candidate_times(folder, own)
+    timings = _supplied(folder, files.CANDIDATE_TIMES)
+    candidate = _candidate_times(timings, own)
     baseline, origin, problems = _baseline_times(folder, plan, manifest, rows, needed, candidate)
     first = next(iter(own.values()), None)
     own_baseline = manifest.baseline_backend == origin == manifest.backend
@@ -50,6 +53,7 @@ def gather(folder: Path) -> Evidence:
         f"the run was made with another spec ({files.SPEC}) than it is judged by ({files.JUDGED_SPEC})": rejudged,
         f"{manifest.backend} is its own baseline, so every ratio is 1": own_baseline,
         "the truth comes from the same file as the implementation; a golden.py would be independent": delivered,
+        f"the candidate's times are from {timings and timings.origin}, and are taken on trust as its own": timings,
     }
     return Evidence(
         plan=plan,
@@ -68,6 +72,19 @@ def gather(folder: Path) -> Evidence:
         damage=(*damage, *spoiled.values()),
         warnings=tuple(text for text, applies in warnings.items() if applies),
     )
+
+
+def _hidden_faults(folder: Path, plan: Plan, own: Mapping[str, Result], spoiled: Mapping[str, str]) -> list[str]:
+    """The cases that did not pass in the run, and that a later spec leaves out without owning up to a gap."""
+    as_run, excused = Plan.read(folder / files.SPEC), {dtype for gap in plan.spec.gaps for dtype in gap.dtypes}
+    kept, hidden = {case.id for case in plan.cases}, []
+    for case in as_run.cases:
+        if case.id not in kept and case.dtype not in excused and (row := own.get(case.id)):
+            intact = spoiled.keys().isdisjoint(_tensors(row))
+            outcome = precision_row(as_run, case, row, folder if intact else None).verdict
+            if outcome not in ("pass", "not_compared", "undefined"):
+                hidden.append(case.id)
+    return hidden
 
 
 def _by_case(rows: list[Result], backend: str | None) -> dict[str, Result]:
@@ -102,8 +119,8 @@ def _supplied(folder: Path, name: str) -> Supplied | None:
     return files.read_record(folder, name, Supplied) if (folder / name).exists() else None
 
 
-def _candidate_times(folder: Path, own: Mapping[str, Result]) -> dict[str, Reading]:
-    if (supplied := _supplied(folder, files.CANDIDATE_TIMES)) is None:
+def _candidate_times(supplied: Supplied | None, own: Mapping[str, Result]) -> dict[str, Reading]:
+    if supplied is None:
         return {key: _reading(row) for key, row in own.items()}
     times, absent = supplied.times(), f"{supplied.origin} has none for it"
     return {key: times.get(key, absent) if row.status == "ok" else _reading(row) for key, row in own.items()}

@@ -19,6 +19,9 @@ def perf_row(perf: Perf, candidate: Reading, baseline: Reading, *, small: bool) 
     row = PerfRow(status="blocked", candidate=times[0], baseline=times[1])
     if isinstance(candidate, str):
         return evolve(row, reason=f"no time: {candidate}")
+    if (asked := perf.settings.get("scope", candidate.scope)) != candidate.scope:
+        reason = f"the scope is {candidate.scope or 'not stated'}, and perf.timing_scope is {asked}"
+        return evolve(row, status="incomparable", reason=reason)
     if perf.target_ratio is None:
         return evolve(row, status="measured")
     if isinstance(baseline, str):

@@ -94,7 +94,10 @@ def _of_torch_function(name: str) -> Params | None:
         return None
     for names in (["self"], ["self", "other"]):
         with contextlib.suppress(Exception):
-            outputs = _outputs(found[1](*(torch.ones(2, 2) for _ in names)), torch.float32)
+            outputs = _outputs(result := found[1](*(torch.ones(2, 2) for _ in names)), torch.float32)
+            if getattr(result, "__match_args__", None) == ("values", "indices"):
+                outputs[0] |= {"out_role": "value"}
+                outputs[1] |= {"out_role": "index", "index_of": outputs[0]["name"], "gather_from": names[0]}
             return [
                 {"name": each, "io": "in", "dtype": _USUAL_DTYPES, "noncontiguous": True} for each in names
             ] + outputs
