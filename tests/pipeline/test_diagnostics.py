@@ -123,3 +123,13 @@ def test_labels_and_groups(model_run):
     labelled = (f"deep_seed1={first}", f"deep.Run2={second}")
     assert [run.group for run in read(*labelled, group_by="label-prefix")] == ["deep", "deep"]
     assert [run.group for run in read(*labelled, group_by="label")] == ["deep_seed1", "deep.Run2"]
+
+
+def test_scores_that_differ_in_their_last_bit_are_drawn(cli, model_run, tmp_path):
+    assert cli("pipeline", "diagnostics", "--run", model_run("a", [1.0, 1 - 2**-53]), "--out", "out").code == 0
+    assert "no target (2)" in texts(tmp_path / "out" / "pcvr_prediction_distribution.svg")
+
+
+@pytest.mark.parametrize("words", [("diagnostics", "--run", "~outputs/a"), ("cache", "~data/a.parquet")])
+def test_a_path_in_an_unknown_home_is_bad_input(cli, words):
+    assert cli("pipeline", *words).code == 2

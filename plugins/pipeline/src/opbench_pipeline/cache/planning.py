@@ -1,5 +1,6 @@
 """The jobs of `opbench pipeline cache`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ def plan_cache(
     device: Sequence[str],
     plugin: Sequence[Path],
 ) -> list[Job]:
-    path = file.expanduser().absolute() if file else generated_file()
+    path = Path(os.path.expanduser(file)).absolute() if file else generated_file()
     metadata = open_parquet(path).metadata
     given = {key.lower(): values for key, values in keys.items()}
     given["pattern"] = [_OTHER_TOOLS_PATTERNS.get(str(each).lower(), each) for each in given.get("pattern", PATTERNS)]

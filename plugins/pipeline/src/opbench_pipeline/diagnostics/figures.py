@@ -78,7 +78,7 @@ def distributions(figure: Figure, runs: Sequence[ModelRun], bins: int) -> None:
     columns = min(len(runs), _PANELS_A_ROW)
     rows = math.ceil(len(runs) / columns)
     figure.set_size_inches(max(4 * columns, 7), 0.5 + 2.5 * rows)
-    edges = np.histogram_bin_edges([score for run in runs for score in run.scores.values()], bins)
+    edges = _edges([score for run in runs for score in run.scores.values()], bins)
     for number, run in enumerate(runs, start=1):
         axes = figure.add_subplot(rows, columns, number, title=_label(run.label))
         if not run.scores:
@@ -146,6 +146,14 @@ def stabilities(figure: Figure, groups: Mapping[str, Mapping[str, Spread | None]
         if not any(each[name] for each in groups.values()):
             axes.set_xticks([])
     _name_rows(panels[0], [_label(group) for group in groups])
+
+
+def _edges(scores: Sequence[float], bins: int) -> Any:
+    try:
+        return np.histogram_bin_edges(scores, bins)
+    except ValueError:  # A collapsed model's scores differ in their last bits alone, which leaves no room for bins.
+        margin = max(abs(scores[0]), 1) / 2
+        return np.linspace(min(scores) - margin, max(scores) + margin, bins + 1)
 
 
 def _name_rows(axes: Axes, labels: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -74,8 +75,8 @@ def read_runs(given: Sequence[str], *, group_by: str, allow_partial: bool) -> li
 def _label_and_folder(text: str) -> tuple[str | None, Path]:
     label, separator, rest = text.partition("=")
     # Folders such as lr=0.1 are common, so one that exists is not split.
-    labelled = separator and label.strip() and rest.strip() and not Path(text).expanduser().exists()
-    folder = Path(rest.strip() if labelled else text).expanduser()
+    labelled = separator and label.strip() and rest.strip() and not os.path.exists(os.path.expanduser(text))
+    folder = Path(os.path.expanduser(rest.strip() if labelled else text))
     if folder.name == EVALUATION and folder.is_file():
         folder = folder.parent
     if not folder.is_dir():
