@@ -87,14 +87,16 @@ def test_rounds_of_candidates_are_graded_and_scored(grade, write, tmp_path):
 
 def test_resuming_grades_only_new_files_and_refuses_changed_ones(grade, write, tmp_path):
     first = write("kernels/round_0/toy::square.py", WRONG_SQUARE)
-    assert grade("--op=toy::square").json["runs"][0]["overall"]["accuracy"] == 0
+    asked = "--op=toy::square,toy::halve"
+    assert grade(asked).json["runs"][0]["overall"]["accuracy"] == 0
     before = opbench.load(tmp_path / "run")
     write("kernels/round_1/toy::square.py", SQUARE)
-    assert grade("--op=toy::square", "--resume").json["runs"][0]["overall"]["accuracy"] == 1
+    assert grade(asked, "--resume").json["runs"][0]["overall"]["accuracy"] == 0.5
     assert all(row in opbench.load(tmp_path / "run") for row in before)
     stored = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
     assert "already holds a run" in grade().stderr
     assert "cannot go on with opbench-sealed-1, torch allowed" in grade("--resume", "--allow-torch").stderr
+    assert "began with toy::halve among its ops" in grade("--resume", "--op=toy::square").stderr
     first.write_text(SQUARE)
     refused = grade("--resume")
     assert (refused.code, "round_0/toy::square.py has changed" in refused.stderr) == (2, True)

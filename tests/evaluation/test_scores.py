@@ -103,13 +103,19 @@ def test_an_interrupted_evaluation_has_no_verdict(cli, tmp_path):
     assert "1 of its 2 cases have run" in outcome.stderr
 
 
+def test_passes_that_were_never_timed_are_not_shown_as_slow(cli, tmp_path):
+    outcome = cli("score", store(tmp_path / "run", "ab", [row("a", 1, 1), row("a", 1, None, "a/0")]))
+    assert outcome.stdout.splitlines()[2].split()[-6:] == ["50.0%", *"–" * 5]
+    assert "different ops" not in outcome.stderr
+
+
 def test_chips_are_compared_on_the_ops_that_all_were_asked(cli, tmp_path):
     both = [row("a", 1, 4), row("a", 1, 2, "a/0"), row("b", 1, 1)]
     store(tmp_path / "runs/1", "abc", [*both, row("b", 1, 2, "b/0")], device="A")
     store(tmp_path / "runs/2", "ab", [*both, wrong("b", "b/0")], device="B")
     store(tmp_path / "runs/3", "ab", [*both, wrong("b", "b/0")], model="other")
     outcome = cli("score", "runs", "runs/1", "--out", "scores")
-    assert outcome.code == 0
+    assert (outcome.code, "were asked different ops" in outcome.stderr) == (0, True)
     scores = json.loads((tmp_path / "scores/scores.json").read_text())
     assert [(run["model"], run["device"]) for run in scores["runs"]] == [("m", "A"), ("m", "B"), ("other", "A")]
     assert [(each["model"], each["solved_everywhere"]) for each in scores["portability"]] == [("m", 0.5)]

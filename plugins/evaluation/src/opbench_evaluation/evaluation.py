@@ -63,6 +63,8 @@ def evaluate(
     if earlier:
         refuse_other_rules(earlier, exam.protocol)
         _refuse_other_files(earlier, candidates)
+        if dropped := [task.op for task in earlier.tasks if task.op not in names]:
+            raise BadInput(f"the evaluation began with {dropped[0]} among its ops; ask for it again with --op")
     attempted = {each.op for each in candidates}
     cases = cases or exam.cases([op for op in ops if op.name in attempted])
     own_jobs = {each: candidate_jobs(exam.bank, root, each, cases[each.op]) for each in candidates}

@@ -89,13 +89,14 @@ def _fast_p_names(summary: Summary) -> list[str]:
 
 
 def _figures(summary: Summary) -> list[str]:
+    untimed = summary.solved and not summary.timed  # 0% would say that they were slow.
     return [
         f"{summary.solved}/{summary.operators}",
         _share(summary.accuracy),
         str(summary.timed),
         _ratio(summary.speedup),
         _ratio(summary.speedup_with_launch),
-        *map(_share, summary.fast_p.values()),
+        *(_share(None if untimed and p != "0" else share) for p, share in summary.fast_p.items()),
     ]
 
 
