@@ -130,3 +130,15 @@ def test_a_gradient_that_cancels_to_zero_may_keep_the_error_of_its_terms():
     case = sized(1, 1, 1, 1, 1, 64, dtype="fp32")
     rows = [run_here(FA, {"torch": None}, case=case, mode="bwd", seed=seed, check_only=True) for seed in range(20)]
     assert [each["torch"].reason for each in rows] == [None] * 20
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp8"])
+def test_a_softmax_that_does_not_subtract_its_maximum_fails_at_any_seed(dtype):
+    def unshifted(**arguments):
+        q, k, v = (each.float() for each in dequantised(arguments, torch.float32))
+        weights = (q @ k.mT * q.shape[-1] ** -0.5).exp()
+        return (weights @ v / weights.sum(-1, keepdim=True)).bfloat16()
+
+    case = sized(1, 1, 1, 9, 20, 128, dtype=dtype)
+    rows = [run_here(FA, {"unshifted": unshifted}, case=case, seed=seed, check_only=True) for seed in range(5)]
+    assert [each["unshifted"].status for each in rows] == ["mismatch"] * 5

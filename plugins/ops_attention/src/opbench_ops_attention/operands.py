@@ -11,6 +11,8 @@ from opbench_ops_attention.masks import Mask, random_blocks
 QUANTISED: tuple[QuantFormat, ...] = ("fp8", "mxfp8", "mxfp4")
 
 _QUANTISED_KEYS = ("quant", "q_scale", "k_scale", "v_scale")
+_PEAK = 96
+"""Of a size that the `spike` set draws there anyway. Its square, scaled as a score, overflows an fp32 exponential."""
 
 
 def inputs(case: Case) -> dict[str, Any]:
@@ -27,9 +29,14 @@ def unquantised(case: Case) -> dict[str, Tensor]:
     dtype = torch.bfloat16 if case["dtype"] in QUANTISED else case.dtype
     queries, keys = (case["num_heads"], case["q_len"]), (case["num_kv_heads"], case["kv_len"])
     shapes = {"q": queries, "k": keys, "v": keys}
-    return {
+    drawn = {
         name: case.randn(case["batch_size"], shape, case["head_dim"], dtype=dtype) for name, shape in shapes.items()
     }
+    if case.input_set == "spike":
+        # With few heads, chance alone often gives no score that fails a softmax which does not subtract its maximum.
+        for name in ("q", "k"):
+            drawn[name][:1, :1, -1:, -1] = _PEAK
+    return drawn
 
 
 def stored(operands: dict[str, Tensor], dtype: str) -> dict[str, Any]:
