@@ -20,6 +20,12 @@ _INTRODUCTION = """\
 package of the repository installed. Each op has a `torch` backend on any platform, and `torch-compile` when it is
 named. A backend that is asked for something outside its limits gives an `unsupported` row that says why.
 """
+_MATRIX_NOTE = """\
+## Support matrix
+
+A dash is a gap: the backend does not implement the op. A `yes` is what the backend declares, and each op's page says
+what is left unchecked. The [`npu` backends](../ascend.md) have not run on a device.
+"""
 
 
 @hookimpl
@@ -89,7 +95,7 @@ def render() -> str:
         [
             _INTRODUCTION,
             _overview(usual),
-            "## Support matrix\n\nA dash is a gap: the backend does not implement the op.\n",
+            _MATRIX_NOTE,
             _matrix(usual),
             "## Limits\n",
             _limits(usual),
