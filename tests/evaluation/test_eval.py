@@ -61,8 +61,10 @@ def test_rounds_of_candidates_are_graded_and_scored(grade, write, tmp_path):
     )
     write("kernels/round_0/bad::relu.py", "def relu(x):\n    return x\n")
     write("kernels/round_0/utils.py", "")
+    write("kernels/kernels/toy__halve.py", HALVE)
     outcome = grade("--dataset", "toy", "--model", "a|b")
     assert outcome.code == 0
+    assert "in none of the round folders: kernels/toy__halve.py" in outcome.stderr
     assert "left out, since no op has such a name: round_0/utils.py" in outcome.stderr
     assert {file: (each["status"], each["held_out"]) for file, each in verdicts(outcome).items()} == {
         "round_0/toy::square.py": ("error", True),

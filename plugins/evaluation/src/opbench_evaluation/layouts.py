@@ -28,11 +28,13 @@ def find_candidates(root: Path, bank: Bank) -> tuple[list[Candidate], tuple[int,
         each: int(named[1]) for each in root.iterdir() if each.is_dir() and (named := _ROUND.fullmatch(each.name))
     }
     folders = rounds or {root: 0, root / AGENT_FOLDER: 0}
+    if rounds and (outside := [*_python_files(root), *_python_files(root / AGENT_FOLDER)]):
+        log.warning(f"left out, since they are in none of the round folders: {_listed(root, outside)}")
     named_ops = _ops_by_file_name(bank)
     found: dict[tuple[int, str], Candidate] = {}
     strays = []
     for folder, folder_round in sorted(folders.items()):
-        for path in sorted(each for each in folder.glob("*") if each.suffix.lower() == ".py" and each.is_file()):
+        for path in _python_files(folder):
             sample = _SAMPLE.fullmatch(path.stem)
             op = _problem_op(bank, int(sample[1]), int(sample[2])) if sample else named_ops.get(path.stem.lower())
             if op is None:
@@ -49,6 +51,10 @@ def file_name(bank: Bank, op: str, round_number: int, *, separator: str = "::") 
     if problem := bank.problems.get(op):
         return f"level_{problem.level or 0}_problem_{problem.number}_sample_{round_number}_kernel.py"
     return f"{_without_slashes(op).replace('::', separator)}.py"
+
+
+def _python_files(folder: Path) -> list[Path]:
+    return sorted(each for each in folder.glob("*") if each.suffix.lower() == ".py" and each.is_file())
 
 
 def _without_slashes(name: str) -> str:
@@ -117,6 +123,9 @@ def _explain_strays(root: Path, strays: list[Path], bank: Bank, *, anything_foun
     if not anything_found:
         raise BadInput(f"there is no candidate in {root}: they are named like round_0/aten::add.py or aten__add.py")
     if strays:
-        names = ", ".join(path.relative_to(root).as_posix() for path in strays[:_MOST_NAMED])
-        more = f" and {len(strays) - _MOST_NAMED:,} more" if len(strays) > _MOST_NAMED else ""
-        log.warning(f"left out, since no op has such a name: {names}{more}")
+        log.warning(f"left out, since no op has such a name: {_listed(root, strays)}")
+
+
+def _listed(root: Path, paths: list[Path]) -> str:
+    names = ", ".join(path.relative_to(root).as_posix() for path in paths[:_MOST_NAMED])
+    return names + (f" and {len(paths) - _MOST_NAMED:,} more" if len(paths) > _MOST_NAMED else "")
