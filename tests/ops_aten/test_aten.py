@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -141,3 +143,10 @@ def test_any_generator_may_draw_a_distribution(name, function):
 )
 def test_a_wrong_distribution_fails(name, function, reason):
     assert reason in verdict(f"aten::{name}", function).reason
+
+
+@pytest.mark.parametrize("name", ["add", "bitwise_not", "masked_fill_", "t", "zeros"])
+def test_no_dtype_is_checked_on_one_element_alone(name):
+    op = op_named(f"aten::{name}")
+    cases = [case for preset in op.presets.values() for case in preset]
+    assert {case["dtype"][0] for case in cases if math.prod(case["shape"][0]) > 1} == set(op.dtypes)

@@ -1,6 +1,7 @@
 """Turns a few lines about an ATen op into an `Op`."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -109,6 +110,14 @@ def aten(
         axis = {"overload": names} if len(names) > 1 else {}
         return [{**axis, **{key: [value] for key, value in each.items()}} for each in turns]
 
+    def odd_cases() -> list[Keys]:
+        cases = presets(sizes.odd, max(len(sizes.odd), len(dtypes), len(variants)), variants)
+        # A dtype's only turn may fall on a single element, on which most wrong kernels are right.
+        covered = {each["dtype"][0] for each in cases if math.prod(each.get("shape", [[]])[0]) > 1}
+        has_elements = math.prod(sizes.smoke.get("shape", [])) > 1
+        left = [{**sizes.smoke, "dtype": each} for each in dtypes if has_elements and each not in covered]
+        return cases + presets(left, len(left))
+
     def with_layout(trial: Trial) -> Check:
         return checks.with_layout(overload(trial.case), trial, values=exact)
 
@@ -132,7 +141,7 @@ def aten(
         presets={
             "smoke": presets([sizes.smoke], 1),
             "standard": presets(sizes.standard, len(sizes.standard)),
-            "odd": presets(sizes.odd, max(len(sizes.odd), len(dtypes), len(variants)), variants),
+            "odd": odd_cases(),
         },
         **fields | more,
     )
