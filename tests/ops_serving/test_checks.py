@@ -95,6 +95,30 @@ def test_counts_leave_out_what_is_not_touched():
     assert (attention.flops, attention.read_bytes) == (4 * 45 * 4 * 64, 2 * (4 + 2 * 45 * 2) * 64)
 
 
+@pytest.mark.parametrize(("sparsity", "attended", "read"), [("by_head", 6, 4), ("by_kv_head", 6, 3)])
+def test_sparse_attention_counts_the_blocks_that_it_attends_to(sparsity, attended, read):
+    # Of five blocks, each head has the last two and one of the first three.
+    sizes = {"sequences": 1, "longest": 320, "heads": 2, "kv_heads": 1}
+    work = work_of("vllm::paged_attention_v1", sparsity=sparsity, **sizes)
+    assert (work.flops, work.read_bytes) == (4 * attended * 64 * 64, 2 * (2 + 2 * read * 64) * 64)
+
+
+def test_counts_include_every_input_that_is_read():
+    a = inputs_of("vllm::apply_repetition_penalties_cuda")
+    undecided, penalised = (~a["prompt_mask"]).sum(), (a["prompt_mask"] | a["output_mask"]).sum()
+    assert work_of("vllm::apply_repetition_penalties_cuda").read_bytes == 5 * 1031 + undecided + 4 * (penalised + 5)
+    # The one token has the one adapter, so its two experts are read.
+    assert work_of("vllm::moe_lora_align_block_size", tokens=1, max_loras=1).read_bytes == 4 * (1 + 2 + 2)
+
+
+def test_a_scan_counts_its_states():
+    # Two sequences, of which one has a state to start from. The dtype is bf16, but A is fp32.
+    work = work_of("vllm::selective_scan_fwd", batch=2, ragged=False, gated=False)
+    tokens, state = 2 * 19, 8 * 4
+    assert work.write_bytes == 2 * (tokens * 8 + 2 * state)
+    assert work.read_bytes == 2 * (tokens * (2 * 8 + 2 * 2 * 4) + state) + 4 * state
+
+
 @pytest.fixture
 def vllm(monkeypatch):
     """Stands in for an installed vLLM."""

@@ -149,6 +149,12 @@ def _lora_arguments(case: Case) -> Arguments:
     }
 
 
+def _lora_read_bytes(a: Arguments) -> int:
+    """Only the tokens of active adapters have their experts read."""
+    active = torch.isin(a["token_lora_mapping"], a["lora_ids"][a["lora_ids"] >= 0])
+    return size(a["token_lora_mapping"], a["lora_ids"], a["topk_ids"][active])
+
+
 def _batched_arguments(case: Case) -> Arguments:
     count, most, block_size = case["num_experts"], case["max_tokens_per_batch"], case["block_size"]
     blocks = count * math.ceil(most / block_size)
@@ -183,7 +189,7 @@ def ops() -> Iterator[Op]:
         _PAIRS,
         options=mapped | {"max_loras": (4, 1, 8, 2, 16, 32)},
         mutates=written,
-        reads=lambda a: size(a["token_lora_mapping"], a["lora_ids"]),
+        reads=_lora_read_bytes,
         writes=lambda a: size(*(a[name] for name in written)) * int(a["adapter_enabled"].sum()) / a["max_loras"],
         **pairs,
     )

@@ -39,6 +39,22 @@ blocksparse_local_blocks, or (b + 1 + h * |step|) % blocksparse_vert_stride == 0
 blocksparse_head_sliding_step; h is tp_rank * heads + head if step >= 0, and else the same for KV heads."""
 
 
+def _attended(a: Arguments) -> Tensor:
+    """Which tokens count, as a mask that broadcasts to [sequences, heads, places in block_tables]."""
+    heads, device = a["query"].shape[1], a["query"].device
+    tokens = torch.arange(a["block_tables"].shape[1] * a["block_size"], device=device)
+    last = a["seq_lens"][:, None, None] - 1
+    counted: Tensor = tokens <= last
+    if a["blocksparse_vert_stride"] > 1:
+        step, block_size = a["blocksparse_head_sliding_step"], a["blocksparse_block_size"]
+        sliding = heads if step >= 0 else a["num_kv_heads"]
+        head = a["tp_rank"] * sliding + torch.arange(heads, device=device)[:, None] // (heads // sliding)
+        block = tokens // block_size
+        is_stripe = (block + 1 + head * abs(step)) % a["blocksparse_vert_stride"] == 0
+        counted = counted & (is_stripe | (block > last // block_size - a["blocksparse_local_blocks"]))
+    return counted
+
+
 def paged_attention_v1(
     out: Tensor,
     query: Tensor,
@@ -61,21 +77,15 @@ def paged_attention_v1(
     blocksparse_head_sliding_step: int = 0,
 ) -> None:
     """out = softmax(scale * query @ keys.T) @ values, for one query a sequence, over a paged cache."""
-    sequences, heads, head_size = query.shape
+    counted = _attended(locals())
+    sequences, _, head_size = query.shape
     keys = key_cache[block_tables].permute(0, 2, 3, 5, 1, 4).reshape(sequences, num_kv_heads, head_size, -1)
     values = value_cache[block_tables].permute(0, 2, 1, 4, 3).reshape(sequences, num_kv_heads, -1, head_size)
     keys = from_cache(keys, kv_cache_dtype, k_scale, query.dtype)
     logits = (wide(query).unflatten(1, (num_kv_heads, -1)) @ wide(keys)).flatten(1, 2) * scale
-    tokens, last = torch.arange(logits.shape[-1], device=query.device), seq_lens[:, None, None] - 1
     if alibi_slopes is not None:
+        tokens, last = torch.arange(logits.shape[-1], device=query.device), seq_lens[:, None, None] - 1
         logits += alibi_slopes[:, None] * (tokens - last)
-    counted = tokens <= last
-    if blocksparse_vert_stride > 1:
-        sliding = heads if blocksparse_head_sliding_step >= 0 else num_kv_heads
-        head = tp_rank * sliding + torch.arange(heads, device=query.device)[:, None] // (heads // sliding)
-        block = tokens // blocksparse_block_size
-        is_stripe = (block + 1 + head * abs(blocksparse_head_sliding_step)) % blocksparse_vert_stride == 0
-        counted = counted & (is_stripe | (block > last // blocksparse_block_size - blocksparse_local_blocks))
     weights = logits.masked_fill(~counted, -math.inf).softmax(-1).to(query.dtype).unflatten(1, (num_kv_heads, -1))
     out.copy_((weights @ from_cache(values, kv_cache_dtype, v_scale, query.dtype)).flatten(1, 2))
 
@@ -155,9 +165,10 @@ def _decoding_arguments(case: Case) -> Arguments:
     }
 
 
-def _attended_values(a: Arguments) -> float:
-    """Key and value elements for one head. Block sparsity leaves about one block in each stride."""
-    return 2 * int(a["seq_lens"].sum()) * int(a["query"].shape[2]) / max(int(a["blocksparse_vert_stride"]), 1)
+def _attended_values(a: Arguments, groups: int) -> int:
+    """Key and value elements, counted once for each group of consecutive heads that attends to them."""
+    by_head = _attended(a).expand(-1, a["query"].shape[1], -1)
+    return 2 * int(torch.unflatten(by_head, 1, (groups, -1)).any(2).sum()) * int(a["query"].shape[2])
 
 
 def _merge_arguments(case: Case) -> Arguments:
@@ -180,8 +191,8 @@ def ops() -> Iterator[Op]:
         },
         "notes": _NOTES,
         "outputs": "out",
-        "flops": lambda a: 2 * _attended_values(a) * a["query"].shape[1],
-        "reads": lambda a: size(a["query"]) + _attended_values(a) * a["num_kv_heads"] * a["key_cache"].element_size(),
+        "flops": lambda a: 2 * _attended_values(a, a["query"].shape[1]),
+        "reads": lambda a: size(a["query"]) + _attended_values(a, a["num_kv_heads"]) * a["key_cache"].element_size(),
     }
     yield serving(paged_attention_v1, _decoding_arguments, _DECODING, **decoding)
     yield serving(paged_attention_v2, _decoding_arguments, _DECODING, scratch=_SCRATCH, **decoding)

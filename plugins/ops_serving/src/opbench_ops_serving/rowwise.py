@@ -58,6 +58,11 @@ def _penalised_bytes(a: Arguments) -> int:
     return int((a["prompt_mask"] | a["output_mask"]).sum()) * int(a["logits"].element_size())
 
 
+def _mask_bytes(a: Arguments) -> int:
+    """The second mask matters only where the first is not set."""
+    return size(a["prompt_mask"]) + int((~a["prompt_mask"]).sum())
+
+
 def _hadamard_arguments(case: Case) -> Arguments:
     return {"x": case.randn(case["tokens"], case["hidden"])}
 
@@ -83,7 +88,7 @@ def ops() -> Iterator[Op]:
         dtypes=("fp32", "bf16", "fp16"),
         mutates="logits",
         flops=lambda a: _penalised_bytes(a) / a["logits"].element_size(),
-        reads=lambda a: _penalised_bytes(a) + size(a["prompt_mask"], a["repetition_penalties"]),
+        reads=lambda a: _penalised_bytes(a) + _mask_bytes(a) + size(a["repetition_penalties"]),
         writes=_penalised_bytes,
     )
     yield serving(

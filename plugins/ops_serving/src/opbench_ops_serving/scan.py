@@ -117,6 +117,18 @@ def _live_share(a: Arguments) -> float:
     return float(lengths[a["cache_indices"] != _PAD_SLOT].sum() / lengths.sum())
 
 
+def _state_bytes(a: Arguments, among: Tensor | bool | None) -> int:
+    """Those of the sequences that `among` marks and that are not skipped."""
+    batch = len(a["u"]) if a["query_start_loc"] is None else len(a["query_start_loc"]) - 1
+    slots = torch.arange(batch, device=a["u"].device) if a["cache_indices"] is None else a["cache_indices"]
+    return 0 if among is None else int(((slots != _PAD_SLOT) & among).sum()) * size(a["ssm_states"][0])
+
+
+def _read_bytes(a: Arguments) -> float:
+    by_token = size(a["u"], a["delta"], a["z_"], a["B"], a["C"]) * _live_share(a)
+    return by_token + size(a["A"], a["D_"], a["delta_bias_"]) + _state_bytes(a, a["has_initial_state"])
+
+
 def ops() -> Iterator[Op]:
     yield serving(
         selective_scan_fwd,
@@ -136,6 +148,6 @@ def ops() -> Iterator[Op]:
         },
         mutates=("delta", "z_", "ssm_states"),
         flops=lambda a: 7 * a["u"].numel() * a["A"].shape[1] * _live_share(a),
-        reads=lambda a: size(a["u"], a["delta"], a["z_"], a["B"], a["C"]) * _live_share(a) + size(a["A"]),
-        writes=lambda a: size(a["delta"], a["z_"]) * _live_share(a),
+        reads=_read_bytes,
+        writes=lambda a: size(a["delta"], a["z_"]) * _live_share(a) + _state_bytes(a, among=True),
     )
