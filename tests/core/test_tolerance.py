@@ -59,7 +59,7 @@ def test_values_that_are_not_finite_must_match():
 def test_whole_numbers_are_exact_however_large():
     values = torch.tensor([2**62, 5])
     assert check_close(values.clone(), values).passed
-    assert not check_close(values + torch.tensor([1, 0]), values).passed
+    assert f"{2**62 + 1} for {2**62}" in check_close(values + torch.tensor([1, 0]), values).reason
     assert check_close(values[1:] + 1, Expected(values[1:], atol=1)).passed
 
 

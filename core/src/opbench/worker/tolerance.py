@@ -139,7 +139,7 @@ class _Comparison:
             reason = (
                 f"{int(totals.bad):,} of {self._count:,} values are wrong; worst error {maxima[0]:.3g}; first at "
                 f"{list(index)}{' of the checked part' if self._expected.select else ''}: "
-                f"{self._actual[first_bad].item():.7g} for {self._truth[first_bad].item():.7g}"
+                f"{_shown(self._actual[first_bad])} for {_shown(self._truth[first_bad])}"
             )
         return Check(
             passed=False, output=self._name, reason=f"{self._name}: {reason}", bad_count=int(totals.bad), **found
@@ -204,6 +204,11 @@ class _Comparison:
 
     def _parts(self) -> Iterator[slice]:
         return (slice(start, start + _CHUNK) for start in range(0, self._count, _CHUNK))
+
+
+def _shown(value: torch.Tensor) -> str:
+    """Whole numbers in full, since being one off is a failure."""
+    return f"{value.item():.7g}" if is_inexact(value) else str(value.item())
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
