@@ -38,7 +38,9 @@ class Gauge:
     @classmethod
     def named(cls, name: str, stored: set[str], higher_is_better: bool | None) -> "Gauge":
         if name.lower() in _TIME_NAMES:
-            return cls(name=TIME, higher_is_better=bool(higher_is_better))
+            if higher_is_better:
+                raise BadInput("a longer time is never better; name the metric that --better is for with --metric")
+            return cls(name=TIME, higher_is_better=False)
         installed: dict[str, Metric] = plugins.extensions("metrics")
         known = {*installed, *stored}
         if (found := name if name in known else {each.lower(): each for each in known}.get(name.lower())) is None:

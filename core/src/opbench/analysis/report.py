@@ -38,15 +38,21 @@ class Report(Sequence[Result]):
         return cls(results, [(peaks := Peaks().overridden(row.settings), peaks) for row in results])
 
     @classmethod
-    def merged(cls, runs: Sequence[Run], change: PeakChange = lambda _, peaks: peaks) -> "Report":
-        """The newest row of each job, with its metrics computed afresh from the peaks that `change` gives."""
+    def merged(
+        cls, runs: Sequence[Run], change: PeakChange = lambda _, peaks: peaks, unfiltered: Sequence[Run] = ()
+    ) -> "Report":
+        """The newest row of each job, with its metrics computed afresh from the peaks that `change` gives.
+
+        Speedups may also be over rows of `unfiltered`, so that leaving a row out changes no other's figures.
+        """
+        others = [row for run in newest(unfiltered) for row in run.results]
         kept = newest(runs)
         recorded = [(row, run.info.peaks(row)) for run in kept for row in run.results]
         peaks = [(own, change(row, own)) for row, own in recorded]
-        baseline_of = baseline_finder([row for row, _ in recorded])
+        baseline_of = baseline_finder([*(row for row, _ in recorded), *others])
         rows = [with_metrics(row, used, baseline_of(row)) for (row, _), (_, used) in zip(recorded, peaks, strict=True)]
         replaced = sum(len(run.results) for run in runs) - len(rows)
-        return cls(with_dense_speedups(with_flat_series(rows)), peaks, kept, replaced)
+        return cls(with_dense_speedups([*with_flat_series(rows), *others])[: len(rows)], peaks, kept, replaced)
 
     @overload
     def __getitem__(self, index: int) -> Result: ...

@@ -1,7 +1,6 @@
 """Baselines, and holding results against them."""
 
 import math
-import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,11 +13,12 @@ from opbench.analysis.filters import row_filter
 from opbench.analysis.gauges import TIME, Gauge
 from opbench.analysis.merging import newest
 from opbench.api.planning import PathLike
-from opbench.api.reporting import each_path, filtered, runs_in
+from opbench.api.reporting import each_path, filtered, home_path, runs_in
 from opbench.errors import BadInput, Unsupported, quoted
 from opbench.logs import log
 from opbench.model.keys import identity
 from opbench.model.result import Result
+from opbench.model.run import Run
 from opbench.store import baselines
 
 DEFAULT_THRESHOLD = 0.03
@@ -33,7 +33,7 @@ def write_baseline(paths: PathLike | Iterable[PathLike], out: PathLike, *, only:
     rows = [row for run in runs for row in run.results]
     if not any(row.status == "ok" for row in rows):
         raise Unsupported("no row is ok, so there is nothing to hold later runs against")
-    baselines.write_baseline(baselines.baseline_file(Path(out)), runs)
+    baselines.write_baseline(baselines.baseline_file(home_path(out)), runs)
     if failed := sum(row.failed for row in rows):
         log.warning(f"{failed:,} of the baseline's rows are failures, so their jobs are not gated")
     if any(row.timing and len(row.timing.round_medians_us) == 1 for row in rows):
@@ -52,9 +52,7 @@ def compare(
     only: Sequence[str] = (),
 ) -> Comparison:
     """`opbench compare`. Each side is a baseline file or a folder of runs; `only` takes the texts of `--filter`."""
-    folders = each_path(current)
-    old_runs = baselines.load_baseline(Path(os.path.expanduser(baseline)), *folders)
-    new_runs = runs_in(folders)
+    old_runs, new_runs = _sides(home_path(baseline), each_path(current))
     rows = [row for run in (*old_runs, *new_runs) for row in run.results]
     thresholds = _thresholds(threshold, op_thresholds or {}, {row.op for row in rows})
     gauge = Gauge.named(metric, {name for row in rows for name in row.metrics}, higher_is_better)
@@ -63,6 +61,25 @@ def compare(
     findings = tuple(gate.findings(old, new, gauge, thresholds.__getitem__))
     comparison = Comparison(metric=gauge.name, findings=findings, differences=tuple(gate.differences(old, new)))
     return evolve(comparison, advice=_advice(comparison, shlex.quote(str(baseline))))
+
+
+def _sides(baseline: Path, folders: Sequence[Path]) -> tuple[list[Run], list[Run]]:
+    """Where one side lies inside the other, its runs are not also the other's: a run always passes against itself."""
+    if (stored := baselines.baseline_file(baseline)).is_file():
+        baseline = stored
+    old, new = baselines.load_baseline(baseline, *folders), runs_in(folders)
+    if any(baseline.resolve() in each.resolve().parents for each in folders):
+        if not (old := _without(old, new)):
+            command = shlex.join(["opbench", "baseline", "RUN", "--out", str(stored)])
+            raise BadInput(f"{baseline} holds only the current runs; make a baseline from one you trust: {command}")
+    elif any(each.resolve() in baseline.resolve().parents for each in folders) and not (new := _without(new, old)):
+        raise BadInput(f"there are no current results besides the baseline {baseline}")
+    return old, new
+
+
+def _without(runs: Sequence[Run], others: Sequence[Run]) -> list[Run]:
+    taken = {run.path.resolve() for run in others}
+    return [run for run in runs if run.results and run.path.resolve() not in taken]
 
 
 def _thresholds(default: float, by_op: Mapping[str, float], ops: set[str]) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """Other tools' results as a run folder."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from opbench.analysis.derive import with_metrics
 from opbench.analysis.merging import baseline_finder
 from opbench.analysis.provenance import imported
 from opbench.api.planning import PathLike
+from opbench.api.reporting import home_path
 from opbench.errors import BadInput
 from opbench.logs import log
 from opbench.model.device import Peaks
@@ -33,15 +33,15 @@ def import_results(
 
     `keys` says what the files do not: `device`, `label`, `scope`, `cache`, `peak_flops` or `peak_bw`.
     """
-    refuse_used(Path(out))
-    rows = [_with_keys(row, keys or {}) for row in _read(Path(os.path.expanduser(path)), importer)]
+    refuse_used(home_path(out))
+    rows = [_with_keys(row, keys or {}) for row in _read(home_path(path), importer)]
     latest = {job_key(row): row for row in rows}
     distinct = list(latest.values())
     if displaced := sum(row != latest[job_key(row)] for row in rows):
         log.warning(f"{displaced:,} rows are left out, since a later row has the same op and case")
     baseline_of = baseline_finder(distinct)
     results = [with_metrics(row, Peaks().overridden(row.settings), baseline_of(row)) for row in distinct]
-    with RunWriter(Path(out)) as writer:
+    with RunWriter(home_path(out)) as writer:
         writer.add_results(results)
     return results
 

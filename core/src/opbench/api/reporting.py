@@ -39,10 +39,13 @@ def merge(
     """
     given = read_settings(keys or {}, ("peak_flops", "peak_bw"))
     with no_collection():
-        runs = filtered(runs_in(paths), only)
+        whole = runs_in(paths)
+        runs = filtered(whole, only)
         ops = {row.op for run in runs for row in run.results} if edits else ()
-        edited = edited_peaks(Path(edits or ""), ops)
-        return Report.merged(runs, lambda row, peaks: edited(row, peaks).overridden(given, "given to the report"))
+        edited = edited_peaks(home_path(edits or ""), ops)
+        return Report.merged(
+            runs, lambda row, peaks: edited(row, peaks).overridden(given, "given to the report"), whole if only else ()
+        )
 
 
 @no_collection()
@@ -58,11 +61,11 @@ def report(
     reporters = _reporters(names(formats))
     merged = merge(paths, keys=keys, only=only, edits=out)
     try:
-        Path(out).mkdir(parents=True, exist_ok=True)
+        home_path(out).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"cannot write a report to {out}: {error.strerror}; choose a folder with --out") from None
     for reporter in reporters:
-        reporter.write(merged, Path(out))
+        reporter.write(merged, home_path(out))
     return merged
 
 
@@ -70,8 +73,13 @@ def usual_formats() -> list[str]:
     return [name for name in USUAL_FORMATS if name in plugins.extensions("reporters")]
 
 
+def home_path(path: PathLike) -> Path:
+    """With `~` expanded. That of an unknown user stays, where `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(path))
+
+
 def each_path(paths: PathLike | Iterable[PathLike]) -> list[Path]:
-    return [Path(os.path.expanduser(each)) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    return [home_path(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
 def runs_in(paths: PathLike | Iterable[PathLike]) -> list[Run]:

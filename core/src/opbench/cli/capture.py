@@ -8,13 +8,14 @@ from pathlib import Path
 import click
 
 from opbench.cli.options import plugin_option
+from opbench.cli.reading_options import PATH
 from opbench.errors import BadInput, OpbenchError, Unsupported
 
 
 @click.command("capture")
-@click.argument("script", type=click.Path(path_type=Path))
+@click.argument("script", type=PATH)
 @click.argument("arguments", nargs=-1, metavar="[-- ARGUMENT...]")
-@click.option("--out", required=True, type=click.Path(path_type=Path), metavar="FILE", help="The suite to write.")
+@click.option("--out", required=True, type=PATH, metavar="FILE", help="The suite to write.")
 @click.option("--tensors", is_flag=True, help="Also save each case's real inputs, for the suite to replay.")
 @click.option("--steps", default=1, metavar="N", help="How many steps the script runs; counts are for one.")
 @plugin_option

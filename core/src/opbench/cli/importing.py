@@ -6,12 +6,12 @@ from typing import Any
 import click
 
 from opbench.cli.options import json_option
-from opbench.cli.reading_options import set_option
+from opbench.cli.reading_options import PATH, set_option
 
 
 @click.command("import")
-@click.argument("path", type=click.Path(path_type=Path))
-@click.option("--out", required=True, type=click.Path(path_type=Path), metavar="DIR", help="The run folder to write.")
+@click.argument("path", type=PATH)
+@click.option("--out", required=True, type=PATH, metavar="DIR", help="The run folder to write.")
 @click.option("--from", "importer", metavar="NAME", help="The importer, where it cannot be told from the file.")
 @set_option("What the files do not say: device, label, scope, cache, peak_flops or peak_bw.")
 @json_option

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import click
 
+from opbench.cli.reading_options import PATH
 from opbench.errors import BadInput, quoted
 
 _NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
 _LONGEST_NAME = 40
 _TEMPLATES = Path(__file__).with_name("templates")
 
-_out_option = click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="The new folder to write.")
+_out_option = click.option("--out", type=PATH, metavar="DIR", help="The new folder to write.")
 
 
 @click.group("new")

@@ -1,5 +1,6 @@
 """The flags of the commands that read results."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,21 @@ import click
 
 from opbench.cli.options import Command
 
-PATH = click.Path(path_type=Path)
+
+class _UserPath(click.Path):
+    """Expands `~`, as a shell does not in `--out=~/x`, and refuses a path that cannot even be looked at."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        path = Path(os.path.expanduser(value))
+        try:
+            path.exists()
+        except OSError as error:
+            self.fail(f"cannot use {path}: {error.strerror}", param, ctx)
+        super().convert(path, param, ctx)
+        return path
+
+
+PATH = _UserPath()
 
 report_dir_option = click.option(
     "--report-dir", "report_dirs", multiple=True, type=PATH, metavar="DIR", help="Another way to name a run folder."
