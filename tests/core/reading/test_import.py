@@ -118,3 +118,9 @@ def test_bad_input_writes_nothing(cli, write, tmp_path, line, message):
         write(name, text)
     outcome = cli("import", *line.split())
     assert (outcome.code, message in outcome.stderr, (tmp_path / "run").exists()) == (2, True, False), outcome.stderr
+
+
+def test_a_label_may_be_given_with_the_prefix_of_settings(cli, tmp_path):
+    results = [{"backend": "torch", "status": "ok", "step_time_ms": 1.5}]
+    (tmp_path / "one.json").write_text(json.dumps({"operator": "rms_norm", "results": results}))
+    assert cli("import", "one.json", "--out", "run", "--set", "bench.label=old", "--json").json[0]["label"] == "old"

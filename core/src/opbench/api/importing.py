@@ -70,9 +70,10 @@ def _importer_of(file: Path, importers: Sequence[Importer]) -> Importer | None:
 
 def _with_keys(row: Result, keys: Mapping[str, Any]) -> Result:
     single = {key.lower(): each[0] if isinstance(each, list) and len(each) == 1 else each for key, each in keys.items()}
+    single = {key.removeprefix("bench."): each for key, each in single.items()}
     fields: dict[str, Any] = {key: values.text(key, single.pop(key)) for key in _FIELDS if key in single}
     read = read_settings(single, (*_SETTINGS, *_FIELDS))
-    given = {name: getattr(read, name) for name in (key.replace("-", "_").removeprefix("bench.") for key in single)}
+    given = {name: getattr(read, name) for name in (key.replace("-", "_") for key in single)}
     measured = {name: given[name] for name in ("scope", "cache") if name in given}
     for name, value in measured.items():
         if (said := getattr(row.settings, name)) not in (None, value):
