@@ -75,7 +75,8 @@ def row_slack(truth: torch.Tensor) -> torch.Tensor:
     sizes = torch.linalg.vector_norm(truth, dim=1, keepdim=True) / math.sqrt(max(truth.shape[1], 1))
     overall = sizes.square().mean().sqrt()
     excess = sizes.clamp(overall, _MOST_SENSITIVITY * overall) - overall
-    return (excess * torch.finfo(torch.bfloat16).eps).float().expand_as(truth).contiguous()
+    slack: torch.Tensor = (excess * torch.finfo(torch.bfloat16).eps).float().expand_as(truth).contiguous()
+    return slack
 
 
 def rows_for_error(count: int, device: torch.device) -> torch.Tensor:
