@@ -16,6 +16,7 @@ from opbench import BadInput, Check, Peaks, Result, Settings, Timing, Unsupporte
 from opbench.analysis.derive import with_flat_series, with_metrics
 from opbench.runner.peaks import environment_with_peaks
 from opbench.store.peaks import store_peaks
+from opbench.worker.calibration import attainable
 from support.running import QUICK
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/scale.py"
@@ -197,3 +198,8 @@ def test_peaks_from_a_shared_device_are_replaced_once_it_is_idle(monkeypatch, tm
 def test_the_table_holds_apart_rows_that_differ_in_a_setting():
     opbench.print_table([timed(settings=Settings(atol=atol)) for atol in (0, 0.5)], shown := io.StringIO())
     assert re.findall(r"atol=\S+|\*", shown.getvalue()) == ["atol=0", "atol=0.5"]
+
+
+def test_a_dtype_that_torch_emulates_gets_the_peak_of_the_units_that_can_do_its_work():
+    assert attainable({"bf16": 1, "int8": 2, "fp32": 9, "fp64": 4}) == {"bf16": 9, "int8": 9, "fp32": 9, "fp64": 4}
+    assert attainable({"bf16": 800, "int8": 870, "fp8": 1500}) == {"bf16": 800, "int8": 1500, "fp8": 1500}

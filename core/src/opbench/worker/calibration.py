@@ -16,6 +16,7 @@ from opbench.worker.case import Case
 from opbench.worker.platform import Platform
 
 _DTYPES = ("bf16", "fp16", "fp32", "tf32", "fp64", "fp8", "int8")
+_STAND_INS = {"bf16": ("fp32",), "fp16": ("fp32",), "int8": ("fp8", "fp32")}
 _SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
 _LONG_ENOUGH_US, _LARGE_ENOUGH, _TOO_LONG_US = 1000, 512, 50_000
 """A small product that takes long has met a stall, not the peak, unless its dtype is emulated."""
@@ -30,19 +31,21 @@ def measure_peaks(platform: Platform) -> Peaks:
     """The best that torch's own product and copy reach: attainable figures, not a datasheet's."""
     dtypes = _DTYPES if platform.asynchronous else ("bf16", "fp16", "fp32", "fp64", "int8")
     tflops = {dtype: rate for dtype in dtypes if (rate := _best_tflops(platform, dtype))}
-    if {"int8", "fp8"} <= tflops.keys():
-        # One set of 8-bit units serves both, and torch's int8 product is far from filling it.
-        tflops["int8"] = max(tflops["int8"], tflops["fp8"])
     provisional = bool(platform.telemetry().contended)
     source = f"measured {timestamp()[:10]}{', beside other work' if provisional else ''}"
     return Peaks(
-        tflops=tflops,
+        tflops=attainable(tflops),
         gbps=_best_gbps(platform),
         cache_bytes=platform.device.cache_bytes,
         tflops_source=source,
         gbps_source=source,
         provisional=provisional,
     )
+
+
+def attainable(measured: dict[str, float]) -> dict[str, float]:
+    """Each dtype's rate, or that of other units which could do its work faster than torch's own product does."""
+    return {dtype: max(measured.get(each, 0) for each in (dtype, *_STAND_INS.get(dtype, ()))) for dtype in measured}
 
 
 def self_check(platform: Platform) -> list[dict[str, Any]]:
