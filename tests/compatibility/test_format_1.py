@@ -13,7 +13,7 @@ import pytest
 import opbench
 
 STORED = Path(__file__).with_name("format_1")
-DIGEST = "663771cf334adb2b2b7f6967cc4a869fd528e8b705e1377a3774ffa95e584984"
+DIGEST = "52d9043335019d9ff38ec2a5d34bcb42449a1a95d7f59fbddf98c5ab01de4384"
 
 
 @pytest.fixture
