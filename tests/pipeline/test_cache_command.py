@@ -44,6 +44,20 @@ def test_by_default_a_generated_file_meets_every_policy_and_pattern(cli):
     }
 
 
+@pytest.mark.parametrize(
+    ("words", "cases"),
+    [
+        ("--pattern zipf --capacity 2 --set capacity=3", {("zipf", 2), ("zipf", 3)}),
+        ("--pattern zipf --capacity 2 --cache-batches 3,4 --set CAPACITY=2,5", {("zipf", n) for n in (2, 3, 4, 5)}),
+        ("--pattern zipf --set pattern=row_group_sweep --capacity 2", {("zipf", 2), ("sweep", 2)}),
+        ("--set pattern.capacity=[zipf,2],[sweep,3]", {("zipf", 2), ("sweep", 3)}),
+    ],
+)
+def test_no_value_is_dropped_however_a_key_is_given(cli, clicks, words, cases):
+    jobs = cli("pipeline", "cache", clicks, *words.split(), "--backend", "lru", "--dry-run", "--json").json
+    assert sorted((job["case"]["pattern"], job["case"]["capacity"]) for job in jobs) == sorted(cases)
+
+
 def test_taac_s_flags(cli, clicks):
     flags = ("--dataset-path", clicks, "--schema-path", "schema.json", "--cache-mode", "LRU", "--cache-batches", 3)
     flags += ("--num-workers", 2, "--sampling-strategy", "step_random", "--max-batches", 7, "--warmup-batches", 5)
@@ -60,6 +74,7 @@ def test_taac_s_flags(cli, clicks):
         (["empty.parquet"], "has no rows"),
         (["clicks.parquet", "--batch-size", 0], "batch_size must be"),
         (["clicks.parquet", "--capacity", "1.5"], "capacity must be"),
+        (["clicks.parquet", "--capacity", 2, "--set", "cache_batches=3"], "capacity is set twice"),
     ],
 )
 def test_bad_input(cli, clicks, write, tmp_path, words, message):

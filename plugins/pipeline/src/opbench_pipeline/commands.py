@@ -1,6 +1,6 @@
 """`opbench pipeline cache` and `opbench pipeline diagnostics`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,11 @@ from opbench import BadInput, hookimpl, json_option, run_options
 
 _PATH = click.Path(path_type=Path)
 _LISTED = ("op", "case", "mode", "backend")
+
+
+def _axis(*flags: str, metavar: str = "N,...", help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A flag for the key that the first of `flags` is named after."""
+    return click.option(*flags, multiple=True, metavar=metavar, help=help)
 
 
 @click.group()
@@ -29,19 +34,13 @@ def pipeline() -> None:
     metavar="A,B",
     help="Of none, lru, fifo, lfu, rr and opt; all by default.",
 )
-@click.option(
-    "--capacity", "--cache-batches", "capacity", metavar="N,...", help="In batches; a quarter of the file by default."
-)
-@click.option("--batch-size", metavar="N,...", help="In rows; 256 by default.")
-@click.option("--workers", "--num-workers", "workers", metavar="N,...", help="Reading threads; 0 by default.")
-@click.option(
-    "--pattern", "--sampling-strategy", "pattern", metavar="A,B", help="Of uniform, zipf and sweep; all by default."
-)
-@click.option(
-    "--steps", "--max-batches", "steps", metavar="N,...", help="Batches a pass; as many as the file has by default."
-)
-@click.option("--warmup-batches", metavar="N,...", help="Batches before the pass, not counted; likewise by default.")
-@click.option("--seed", metavar="N,...", help="Of the order of batches.")
+@_axis("--capacity", "--cache-batches", help="In batches; a quarter of the file by default.")
+@_axis("--batch-size", help="In rows; 256 by default.")
+@_axis("--workers", "--num-workers", help="Reading threads; 0 by default.")
+@_axis("--pattern", "--sampling-strategy", metavar="A,B", help="Of uniform, zipf and sweep; all by default.")
+@_axis("--steps", "--max-batches", help="Batches a pass; as many as the file has by default.")
+@_axis("--warmup-batches", help="Batches before the pass, not counted; likewise by default.")
+@_axis("--seed", help="Of the order of batches.")
 @click.option("--dataset-path", type=_PATH, hidden=True)
 @click.option("--schema-path", hidden=True)
 @run_options
@@ -58,7 +57,7 @@ def cache(
     out: Path | None,
     dry_run: bool,
     as_json: bool,
-    **axes: str | None,
+    **axes: tuple[str, ...],
 ) -> int:
     """Time a Parquet loader under each cache policy.
 
@@ -72,8 +71,8 @@ def cache(
         opbench.log.info("--schema-path has no effect: every column is read, by its Parquet type")
     if out and not dry_run:
         opbench.refuse_used(out)
-    flagged = {name: [each.strip() for each in text.split(",")] for name, text in axes.items() if text is not None}
-    jobs = plan_cache(file or dataset_path, flagged | keys, backend=backend, device=device, plugin=plugin)
+    flagged = [(name, [each.strip() for each in text.split(",")]) for name, texts in axes.items() for text in texts]
+    jobs = plan_cache(file or dataset_path, [*flagged, *keys.items()], backend=backend, device=device, plugin=plugin)
     if dry_run:
         listed = opbench.to_json([{name: getattr(job, name) for name in _LISTED} for job in jobs])
         click.echo(listed if as_json else "\n".join(f"{job.backend}  {opbench.format_case(job.case)}" for job in jobs))

@@ -1,7 +1,7 @@
 """The jobs of `opbench pipeline cache`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ _WASTEFUL_BATCHES_A_GROUP = 16
 
 def plan_cache(
     file: Path | None,
-    keys: Mapping[str, Sequence[Any]],
+    keys: Iterable[tuple[str, Sequence[Any]]],
     *,
     backend: Sequence[str],
     device: Sequence[str],
@@ -26,13 +26,11 @@ def plan_cache(
 ) -> list[Job]:
     path = Path(os.path.expanduser(file)).absolute() if file else generated_file()
     metadata = open_parquet(path).metadata
-    given = {key.lower(): values for key, values in keys.items()}
-    given["pattern"] = [_OTHER_TOOLS_PATTERNS.get(str(each).lower(), each) for each in given.get("pattern", PATTERNS)]
     jobs = opbench.plan(
         OP,
-        keys=given,
+        keys=_merged(keys),
         # The processor's cache is not the one in question, and the two checked passes are warm-up enough.
-        config={"cache": "warm", "warmup": 0},
+        config={"cache": "warm", "warmup": 0, "pattern": PATTERNS},
         backend=backend,
         device=device or "cpu",
         plugin=plugin,
@@ -45,3 +43,13 @@ def plan_cache(
             f"a miss decodes a row group of {group_rows:,} rows; if passes take too long, lower --steps"
         )
     return jobs
+
+
+def _merged(keys: Iterable[tuple[str, Sequence[Any]]]) -> dict[str, list[Any]]:
+    """As in `opbench run`, a key that is given again gains values."""
+    merged: dict[str, list[Any]] = {}
+    for key, values in keys:
+        merged.setdefault(key.lower().replace("-", "_"), []).extend(values)
+    if "pattern" in merged:
+        merged["pattern"] = [_OTHER_TOOLS_PATTERNS.get(str(each).lower(), each) for each in merged["pattern"]]
+    return merged
