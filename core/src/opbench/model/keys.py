@@ -22,11 +22,11 @@ def hashable(value: Any) -> Hashable:
         return frozenset((key, hashable(item)) for key, item in value.items())
 
 
-def conditions(row: Job | Result) -> Hashable:
-    """What rows must share for their times to be set side by side."""
+def conditions(row: Job | Result, case: Mapping[str, Any] | None = None) -> Hashable:
+    """What rows must share for their times to be set side by side. `case` stands in for the row's."""
     settings = row.settings
     measured = (settings.scope, settings.cache, settings.sustain, settings.sealed)
-    return (row.op, hashable(row.case), row.mode, row.device, measured)
+    return (row.op, hashable(row.case if case is None else case), row.mode, row.device, measured)
 
 
 def identity(row: Job | Result) -> Hashable:
