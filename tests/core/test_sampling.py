@@ -91,6 +91,14 @@ def test_sampling_stops_as_soon_as_the_median_is_known(device):
     assert wobbly.ci_high_us - wobbly.ci_low_us <= 0.0101 * wobbly.median_us
 
 
+def test_a_lucky_start_does_not_end_the_sampling_of_a_scattered_call(device):
+    device.tick_us = 0.032
+    ticks = itertools.chain([32, 33, 34] * 30, itertools.cycle([34, 35, 36]))
+    [timing] = device.time(lambda: device.launch(0.032 * next(ticks)), warmup=0)
+    assert timing.median_us == 1.088
+    assert 0.016 <= device.now < 0.0162
+
+
 def test_a_noisy_throttled_kernel_is_flagged_within_the_budget(device):
     noise = random.Random(0)
     device.state = lambda: Telemetry(clock_mhz=1000, throttle=("power",))

@@ -11,7 +11,7 @@ from hypothesis import given, strategies as st
 from opbench import OpbenchError, Unsupported
 from opbench_cuda.cupti_records import Buffers
 from opbench_cuda.nvcc import find_nvcc
-from opbench_cuda.timeline import BEGINS, ENDS, Activity, split_calls, to_sample
+from opbench_cuda.timeline import BEGINS, CLEARS, ENDS, Activity, split_at_flushes, split_calls, to_sample
 
 
 def bracketed(start, *activities):
@@ -24,8 +24,22 @@ def test_position_and_not_name_tells_the_flush_from_the_op():
     assert split_calls(reversed(trace), 2) == [[own], []]
 
 
+def test_flushes_alone_can_part_the_calls():
+    first, second = Activity(2000, 3000, "sum"), Activity(2500, 2600, BEGINS)
+    flushes = [Activity(start, start + 900, CLEARS) for start in (1000, 4000, 6000)]
+    trace = [Activity(1, 900, "fill"), *flushes, first, second]
+    assert split_at_flushes(trace, 2) == [[first, second], []]
+    with pytest.raises(OpbenchError, match="3 markers of 2"):
+        split_at_flushes(trace, 1)
+
+
+def test_a_kernel_named_like_the_flush_counts_between_markers():
+    own = Activity(2000, 3000, CLEARS)
+    assert split_calls(bracketed(1000, own), 1) == [[own]]
+
+
 def test_a_trace_that_lost_records_is_refused():
-    with pytest.raises(OpbenchError, match="2 markers for 2 calls"):
+    with pytest.raises(OpbenchError, match="2 markers of 4"):
         split_calls(bracketed(1000), 2)
     with pytest.raises(OpbenchError, match="no time for unfinished"):
         split_calls(bracketed(1000, Activity(0, 0, "unfinished")), 1)
@@ -57,7 +71,7 @@ def test_the_platforms_kernels_assemble(arch, tmp_path):
     except Unsupported as reason:
         pytest.skip(str(reason))
     subprocess.run([ptxas, f"-arch={arch}", files("opbench_cuda") / "kernels.ptx", "-o", tmp_path / "out"], check=True)
-    assert all(name.encode() in (tmp_path / "out").read_bytes() for name in (BEGINS, ENDS, "opbench_spin"))
+    assert all(name.encode() in (tmp_path / "out").read_bytes() for name in (BEGINS, CLEARS, ENDS, "opbench_spin"))
 
 
 def test_cuptis_own_buffers_are_read():

@@ -91,6 +91,12 @@ def test_the_flush_and_reset_are_not_counted_even_when_the_op_launches_their_ker
     assert sum(bench(data.zero_).kernels.values()) == 1
 
 
+def test_a_reset_does_not_change_what_a_call_reads():
+    data = floats(16 * MIB)
+    assert bench(data.sum).median_us == pytest.approx(bench(data.sum, reset=lambda: None).median_us, rel=0.02)
+    assert bench(spin(10), reset=on_side_stream(spin(300))).kernels == {"opbench_spin": 1}
+
+
 def test_a_call_that_waits_for_the_device_is_marked():
     x = floats(64)
     assert "synchronizing" in bench(lambda: x.sum().item()).flags

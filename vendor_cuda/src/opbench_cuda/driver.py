@@ -24,8 +24,8 @@ class Driver:
         """Lines that a kernel marked as persisting would outlast any flush."""
         self._library.cuCtxResetPersistingL2Cache()  # It fails only on chips that have no such lines.
 
-    def kernel(self, name: str, *arguments: int) -> Callable[[], None]:
-        """Launches one thread of a kernel of kernels.ptx, on whichever stream is then current."""
+    def kernel(self, name: str, *arguments: int, blocks: int = 1, threads: int = 1) -> Callable[[], None]:
+        """Launches a kernel of kernels.ptx, on whichever stream is then current."""
         function = ctypes.c_void_p()
         self._check(self._library.cuModuleGetFunction(ctypes.byref(function), self._module, name.encode()))
         values = [ctypes.pointer(ctypes.c_uint64(each)) for each in arguments]
@@ -35,7 +35,7 @@ class Driver:
         def launch() -> None:
             stream = ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(device))
             self._library.cuCtxSetCurrent(self._context)  # Autograd's thread may have none yet.
-            self._check(self._library.cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, stream, pointers, None))
+            self._check(self._library.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, None))
 
         return launch
 

@@ -12,6 +12,7 @@ from attrs import evolve
 
 from opbench import BadInput, Device, Platform, Scope, Telemetry, Timer, Unsupported, hookimpl, log
 from opbench_cuda import sealing
+from opbench_cuda.cache import Flush
 from opbench_cuda.driver import Driver
 from opbench_cuda.nvml import Monitor
 from opbench_cuda.timer import TraceTimer
@@ -60,11 +61,10 @@ class Nvidia(Platform):
     def timer(self, scope: Scope) -> Timer:
         if scope == "host_e2e_with_h2d_d2h" or "kernel_only" not in self.device.scopes:
             return super().timer(scope)
-        return TraceTimer(self._tracer, self._driver, with_gaps=scope != "kernel_only")
+        return TraceTimer(self._tracer, self._driver, self.clear_cache, with_gaps=scope != "kernel_only")
 
     def clear_cache(self) -> None:
-        self._driver.release_persisting_lines()
-        super().clear_cache()
+        self._flush()
 
     def telemetry(self) -> Telemetry:
         return evolve(self._monitor.telemetry(), contended=self._is_contended())
@@ -108,6 +108,11 @@ class Nvidia(Platform):
     @functools.cached_property
     def _driver(self) -> Driver:
         return Driver()
+
+    @functools.cached_property
+    def _flush(self) -> Flush:
+        assert self.device.cache_bytes
+        return Flush(self._driver, self.torch_device, self.device.cache_bytes)
 
     @functools.cached_property
     def _monitor(self) -> Monitor:

@@ -1,6 +1,5 @@
 """From a trace of device activity to one sample for each timed call."""
 
-from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ from opbench import OpbenchError, Sample
 
 BEGINS = "opbench_call_begins"
 ENDS = "opbench_call_ends"
+CLEARS = "opbench_clear_cache"
 _LONGEST_NAME = 300
 
 
@@ -27,19 +27,28 @@ def shorten(name: str) -> str:
 
 def split_calls(trace: Iterable[Activity], count: int) -> list[list[Activity]]:
     """What lies between each pair of markers. Position decides, never a name, a thread or a stream."""
-    ordered = sorted(trace)
-    markers = [each for each in ordered if each.name in (BEGINS, ENDS)]
-    if [marker.name for marker in markers] != [BEGINS, ENDS] * count:
-        raise OpbenchError(f"the trace has {len(markers)} markers for {count} calls; is another profiler active?")
-    edges = [marker.start for marker in markers]
-    calls: list[list[Activity]] = [[] for _ in range(count)]
-    for activity in ordered:
+    return _between(trace, [BEGINS, ENDS] * count)[::2]
+
+
+def split_at_flushes(trace: Iterable[Activity], count: int) -> list[list[Activity]]:
+    """As `split_calls`, for calls that have only a flush between them, and one at either end."""
+    return _between(trace, [CLEARS] * (count + 1))
+
+
+def _between(trace: Iterable[Activity], markers: list[str]) -> list[list[Activity]]:
+    names, found = set(markers), []
+    spans: list[list[Activity]] = [[]]
+    for activity in sorted(trace):
         if not 0 < activity.start <= activity.end:
             raise OpbenchError(f"the trace has no time for {activity.name}, so it cannot be trusted")
-        passed = bisect_right(edges, activity.start)
-        if passed % 2 and activity.name not in (BEGINS, ENDS):
-            calls[passed // 2].append(activity)
-    return calls
+        if activity.name in names:
+            found.append(activity.name)
+            spans.append([])
+        else:
+            spans[-1].append(activity)
+    if found != markers:
+        raise OpbenchError(f"the trace has {len(found)} markers of {len(markers)}; is another profiler active?")
+    return spans[1:-1]
 
 
 def to_sample(call: Sequence[Activity], *, with_gaps: bool) -> Sample:

@@ -1,11 +1,13 @@
 """Times calls from the device's own records of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from opbench import Sample, Timer
 from opbench_cuda.driver import Driver
-from opbench_cuda.timeline import BEGINS, ENDS, split_calls, to_sample
+from opbench_cuda.timeline import BEGINS, ENDS, Activity, split_at_flushes, split_calls, to_sample
 from opbench_cuda.tracers import Tracer
+
+_Step = Callable[[], object]
 
 
 class TraceTimer(Timer):
@@ -13,16 +15,23 @@ class TraceTimer(Timer):
 
     tick_us = 0.032
 
-    def __init__(self, tracer: Tracer, driver: Driver, *, with_gaps: bool) -> None:
+    def __init__(self, tracer: Tracer, driver: Driver, clear_cache: _Step, *, with_gaps: bool) -> None:
         self.name, self.batch = tracer.name, tracer.batch
-        self._tracer, self._with_gaps = tracer, with_gaps
+        self._tracer, self._clear_cache, self._with_gaps = tracer, clear_cache, with_gaps
         self._synchronize, self._begin, self._end = driver.synchronize, driver.kernel(BEGINS), driver.kernel(ENDS)
 
-    def sample(self, prepare: Callable[[], object], call: Callable[[], object], count: int) -> list[Sample]:
+    def sample(self, prepare: _Step, call: _Step, count: int) -> list[Sample]:
+        if prepare == self._clear_cache:
+            # With nothing else to prepare, the flush's own kernel can be the marker, which saves two launches a call.
+            calls = split_at_flushes(self._trace([prepare, *[call, prepare] * count]), count)
+        else:
+            calls = split_calls(self._trace([prepare, self._begin, call, self._end] * count), count)
+        return [to_sample(each, with_gaps=self._with_gaps) for each in calls]
+
+    def _trace(self, steps: Sequence[_Step]) -> list[Activity]:
         self._synchronize()
         with self._tracer.recording() as trace:
-            for _ in range(count):
-                for step in (prepare, self._begin, call, self._end):
-                    step()
-                    self._synchronize()
-        return [to_sample(each, with_gaps=self._with_gaps) for each in split_calls(trace, count)]
+            for step in steps:
+                step()
+                self._synchronize()
+        return trace

@@ -51,7 +51,7 @@ def measure(
     """`bench` on a platform that is already active."""
     nearest = next(scope for scope in SCOPES if scope in platform.device.scopes)
     settings = evolve(settings, scope=settings.scope or nearest)
-    series = Series(platform, settings, fn, reset or (lambda: None))
+    series = Series(platform, settings, fn, reset)
     sample_together([series], settings)
     if (timing := series.timing()) is None:
         raise Unsupported(f"the callable launched nothing on {platform.device.id}; name the device that it works on")

@@ -42,11 +42,14 @@ class Series:
         platform: Platform,
         settings: Settings,
         call: Action,
-        reset: Action = lambda: None,
+        reset: Action | None = None,
         turn: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         assert settings.scope is not None
-        self._platform, self._settings, self._call, self._reset, self._turn = platform, settings, call, reset, turn
+        self._platform, self._settings, self._call, self._turn = platform, settings, call, turn
+        self._reset = reset or (lambda: None)
+        # A timer may have a quicker way with calls that need the flush alone.
+        self._prepare = platform.clear_cache if reset is None and settings.cache == "cold" else self._reset_and_clear
         self._timer = platform.timer(settings.scope)
         self._samples: list[Sample] = []
         self._telemetry: list[Telemetry] = []
@@ -119,7 +122,8 @@ class Series:
         too_few = len(self._samples) < _ENOUGH_SAMPLES or self._spent < _LEAST_SECONDS
         if self.exhausted or self._settings.repeat or too_few:
             return self.exhausted
-        return stats.is_settled(self._times(), within=PRECISION, tick=self._timer.tick_us)
+        # One tick from end to end: so many looks would find a wider interval by luck, around a wrong median.
+        return stats.is_settled(self._times(), within=PRECISION, tick=self._timer.tick_us / 2)
 
     def timing(self) -> Timing | None:
         """The summary, or `None` if the calls gave the device nothing to do."""
@@ -155,7 +159,7 @@ class Series:
         )
         return with_samples(timing, [self._times()])
 
-    def _prepare(self) -> None:
+    def _reset_and_clear(self) -> None:
         self._reset()
         if self._settings.cache == "cold":
             self._platform.clear_cache()
@@ -164,14 +168,16 @@ class Series:
         return [sample.microseconds for sample in self._samples]
 
     def _turn_size(self, shared: bool) -> int:
-        most = _SAMPLES_A_SHARED_TURN if shared else _ENOUGH_SAMPLES
-        size = self._timer.batch or most
-        size = min(
-            size, max(1, int((_DEFAULT_BUDGET_SECONDS if self._timer.batch else _TURN_SECONDS) / max(self._cost, 1e-9)))
-        )
+        taken, cost = len(self._samples), max(self._cost, 1e-9)
         if self._timer.batch:
-            size = max(size, stats.FEWEST_SAMPLES)
-        return min(size, self._settings.repeat - len(self._samples)) if self._settings.repeat else size
+            size = max(min(self._timer.batch, int(_DEFAULT_BUDGET_SECONDS / cost)), stats.FEWEST_SAMPLES)
+        else:
+            # Starting a turn costs as much as several quick samples, so a lone series takes ever longer ones.
+            most = _SAMPLES_A_SHARED_TURN if shared else max(_ENOUGH_SAMPLES, taken // 3)
+            size = min(most, max(1, int(_TURN_SECONDS / cost)))
+            if self._settings.budget is None and not self._settings.repeat:
+                size = min(size, max(_AMPLE_SAMPLES - taken, math.ceil((_AMPLE_SECONDS - self._spent) / cost), 1))
+        return min(size, self._settings.repeat - taken) if self._settings.repeat else size
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
