@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from opbench import Implementation, Op, hookimpl
 from opbench.worker import hardware
 
-SPIN_OVERHEAD_US = 0.9
+SPIN_OVERHEAD_US = 0.5
 """Entering and leaving the kernel, which a slowdown of its whole time must cover too."""
 
 
