@@ -95,7 +95,13 @@ def test_a_lucky_start_does_not_end_the_sampling_of_a_scattered_call(device):
     device.tick_us = 0.032
     ticks = itertools.chain([*[32, 34] * 9, 33, 33] * 5, itertools.cycle([34, 35, 36]))
     [timing] = device.time(lambda: device.launch(0.032 * next(ticks)), warmup=0)
-    assert timing.median_us >= 1.088
+    assert timing.median_us == 1.088
+
+
+def test_sampling_gives_up_on_time_and_not_at_the_end_of_a_long_turn(device):
+    noise = random.Random(0)
+    [timing] = device.time(lambda: device.launch(noise.uniform(1, 9)), warmup=0)
+    assert "noisy" in timing.flags
     assert 0.016 <= device.now < 0.0162
 
 
