@@ -13,7 +13,7 @@ from opbench.logs import log
 from opbench.model.device import Peaks
 from opbench.model.extensions import Metric, MetricContext
 from opbench.model.floor import floor_us
-from opbench.model.keys import identity
+from opbench.model.keys import conditions
 from opbench.model.result import Result
 
 _FLAT_GROWTH = 8
@@ -34,7 +34,7 @@ def with_metrics(result: Result, peaks: Peaks, baseline: Result | None) -> Resul
     }
     kept = {name: value for name, value in result.metrics.items() if name not in installed}
     flags = tuple(flag for flag in result.flags if flag != "above_peak")
-    if result.time_us is not None and result.time_us < (floor_us(result, peaks) or 0):
+    if (time_us := result.time_us) is not None and time_us < (floor_us(result, peaks) or 0):
         flags += ("above_peak",)
     return evolve(result, metrics=computed | kept, flags=flags)
 
@@ -45,7 +45,7 @@ def with_flat_series(results: Sequence[Result]) -> list[Result]:
     for index, row in enumerate(results):
         if row.time_us and row.work and row.axis in row.case:
             rest = {name: value for name, value in row.case.items() if name != row.axis}
-            series[identity(evolve(row, case=rest)), row.label].append(index)
+            series[conditions(row, rest), row.backend, row.candidate, row.label].append(index)
     flat = {
         index for members in series.values() if _is_flat([results[index] for index in members]) for index in members
     }

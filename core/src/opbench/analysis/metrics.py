@@ -7,15 +7,18 @@ from opbench.model.extensions import Metric, MetricContext
 from opbench.model.floor import peak_tflops
 from opbench.model.result import Result
 
+USUAL_METRICS = ("tflops", "gbps", "mfu", "mbu", "speedup")
+"""Those that tables have columns for, whether or not a row has them."""
+
 
 def tflops(result: Result, _: MetricContext) -> float | None:
     flops = result.work.flops if result.work else None
-    return flops / result.time_us / 1e6 if flops and result.time_us else None
+    return flops / time_us / 1e6 if flops and (time_us := result.time_us) else None
 
 
 def gbps(result: Result, _: MetricContext) -> float | None:
     moved = result.work.moved_bytes if result.work else None
-    return moved / result.time_us / 1e3 if moved and result.time_us else None
+    return moved / time_us / 1e3 if moved and (time_us := result.time_us) else None
 
 
 def mfu(result: Result, context: MetricContext) -> float | None:
@@ -28,7 +31,7 @@ def mbu(result: Result, context: MetricContext) -> float | None:
 
 def speedup(result: Result, context: MetricContext) -> float | None:
     baseline = context.baseline.time_us if context.baseline else None
-    return baseline / result.time_us if baseline and result.time_us else None
+    return baseline / time_us if baseline and (time_us := result.time_us) else None
 
 
 def _share(rate: float | None, peak: float | None) -> float | None:

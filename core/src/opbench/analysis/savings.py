@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from attrs import evolve, frozen
+from attrs import frozen
 
 from opbench.analysis.standings import Standing, entrant
 from opbench.model.keys import conditions
@@ -32,7 +32,7 @@ class Saving:
 def savings(standings: Sequence[Standing]) -> list[Saving]:
     ops: dict[Hashable, list[Standing]] = defaultdict(list)
     for standing in filter(_calls, standings):
-        ops[conditions(evolve(standing.rows[0], case={}))].append(standing)
+        ops[conditions(standing.rows[0], case={})].append(standing)
     return sorted(map(_saving, ops.values()), key=lambda each: -(each.saved_us or 0))
 
 
@@ -47,7 +47,8 @@ def _saving(cases: Sequence[Standing]) -> Saving:
         for row in standing.ranked:
             times[entrant(row)].append(_calls(standing) * (row.time_us or 0))
             rows[entrant(row)] = row
-    totals = sorted(((sum(times[key]), row) for key, row in rows.items() if len(times[key]) == len(cases)), key=_first)
+    totals = [(sum(times[key]), row) for key, row in rows.items() if len(times[key]) == len(cases)]
+    totals.sort(key=lambda each: each[0])
     return Saving(
         example=cases[0].rows[0],
         cases=len(cases),
@@ -56,7 +57,3 @@ def _saving(cases: Sequence[Standing]) -> Saving:
         choice_us=totals[0][0] if totals else None,
         baseline_us=next((total for total, row in totals if row.backend == row.baseline and not row.candidate), None),
     )
-
-
-def _first(pair: tuple[float, Result]) -> float:
-    return pair[0]

@@ -16,6 +16,8 @@ _SWITCHED_OFF = (None, "none")
 
 def tier_error(row: Result) -> float | None:
     """How far a quantised or sparse row is from the dense, unquantised result. Other rows have no such figure."""
+    if row.extra.keys().isdisjoint(_ERRORS):
+        return None
     errors = [row.extra[name] for name in _ERRORS if type(row.extra.get(name)) in (int, float)]
     return max(errors, default=None)
 

@@ -28,6 +28,13 @@ class Doubt(NamedTuple):
         return Doubt(abs(power) * down, abs(power) * up, self.freedom)
 
 
+def half_width(timing: Timing | None) -> float | None:
+    """Half the median's recorded interval, as a share of the median."""
+    if timing is None or not timing.median_us or timing.ci_low_us is None or timing.ci_high_us is None:
+        return None
+    return (timing.ci_high_us - timing.ci_low_us) / 2 / timing.median_us
+
+
 def doubts(timing: Timing, time_us: float) -> list[Doubt] | None:
     """The errors of a row's time, or `None` where nothing bounds them. Imported rows rest on the allowance."""
     rounds = [each for each in timing.round_medians_us if each > 0]

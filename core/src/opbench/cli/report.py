@@ -9,6 +9,7 @@ import click
 from opbench.cli.options import json_option
 from opbench.cli.reading_options import PATH, baseline_dir_option, filter_option, report_dir_option, set_option
 from opbench.errors import BadInput
+from opbench.garbage import no_collection
 
 
 @click.command("report")
@@ -21,6 +22,7 @@ from opbench.errors import BadInput
 @report_dir_option
 @baseline_dir_option("Accepted, and not written: `opbench baseline` does that.")
 @json_option
+@no_collection()
 def command(
     folders: tuple[Path, ...],
     report_dirs: tuple[Path, ...],

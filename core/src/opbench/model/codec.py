@@ -34,9 +34,15 @@ def _finite(value: Any, _: Any) -> float:
 
 def _all_finite(values: Any, _: Any) -> tuple[float, ...]:
     """Rows hold hundreds of samples, too many for a call each."""
-    numbers = isinstance(values, list | tuple) and {*map(type, values)} <= {float, int}
+    numbers = isinstance(values, (list, tuple)) and {*map(type, values)} <= {float, int}
     if not numbers or not all(map(math.isfinite, values)):
         raise TypeError("expected a list of finite numbers")
+    return tuple(values)
+
+
+def _all_text(values: Any, _: Any) -> tuple[str, ...]:
+    if not isinstance(values, (list, tuple)) or (values and not all(isinstance(each, str) for each in values)):
+        raise TypeError(f"expected a list of str, found {values!r}")
     return tuple(values)
 
 
@@ -48,7 +54,8 @@ def _optional_hook(kind: Any) -> Callable[[Any, Any], Any]:
     """cattrs would look the inner type's hook up again for each value, and most fields of a row are optional."""
     (inner,) = set(get_args(kind)) - {NoneType}
     hook = _converter.get_structure_hook(inner)
-    return lambda value, _: None if value is None else hook(value, inner)
+    as_it_is = {NoneType, inner} if inner in (str, int, bool) else {NoneType}
+    return lambda value, _: value if type(value) in as_it_is else hook(value, inner)
 
 
 _converter = cattrs.Converter(detailed_validation=False)
@@ -56,6 +63,7 @@ _converter.register_structure_hook(str, _exactly(str))
 _converter.register_structure_hook(bool, _exactly(bool))
 _converter.register_structure_hook(float, _finite)
 _converter.register_structure_hook_func(lambda kind: kind == tuple[float, ...], _all_finite)
+_converter.register_structure_hook_func(lambda kind: kind == tuple[str, ...], _all_text)
 _converter.register_structure_hook_factory(_is_optional, _optional_hook)
 _optional: dict[str, Any] = {
     each.name: override(omit_if_default=each.name not in ALWAYS_STORED) for each in attrs.fields(Settings)

@@ -1,54 +1,69 @@
 """Rows without nesting, for scripts and spreadsheets."""
 
 import json
-from collections.abc import Callable, Sequence
-from operator import attrgetter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from opbench.analysis.metrics import USUAL_METRICS
 from opbench.model.codec import to_json
-from opbench.model.result import Check, Result, Timing, Work
+from opbench.model.result import Result, Timing, Work
 from opbench.store.files import write_text
 
 _NO_TIMING = Timing(scope=None, timer=None, cache=None)
+_NO_WORK = Work()
+_NO_METRICS: dict[str, float | None] = dict.fromkeys(USUAL_METRICS)
 _STRICT = json.JSONEncoder(allow_nan=False)
-
-
-def _fields(*names: str) -> Callable[[object], dict[str, Any]]:
-    values = attrgetter(*names)
-    return lambda record: dict(zip(names, values(record), strict=True))
-
-
-_of_result = _fields(
-    *("op", "case", "mode", "backend", "resolved_backend", "candidate", "label", "device", "platform", "time"),
-    *("status", "reason", "flags", "compile_sec", "baseline"),
-)
-_of_settings = _fields("scope", "cache", "sustain", "sealed", "seed")
-_of_timing = _fields(
-    "timer", "median_us", "mean_us", "min_us", "max_us", "p90_us", "ci_low_us", "ci_high_us", "host_us"
-)
-_of_work = _fields("flops", "read_bytes", "write_bytes")
 
 
 def flat_row(result: Result) -> dict[str, Any]:
     """A row of the JSON reporter. Only `case`, `flags` and `extra` hold more than one value."""
-    timing, work, settings = result.timing or _NO_TIMING, result.work or Work(), result.settings
-    check = result.check or Check(passed=False)
+    settings, check = result.settings, result.check
+    timing, work = result.timing or _NO_TIMING, result.work or _NO_WORK
     row = {
-        **_of_result(result),
-        **_of_settings(settings),
-        "passed": result.check.passed if result.check else None,
-        "max_abs_error": check.max_abs_error,
-        "max_rel_error": check.max_rel_error,
-        **_of_timing(timing),
+        "op": result.op,
+        "case": result.case,
+        "mode": result.mode,
+        "backend": result.backend,
+        "resolved_backend": result.resolved_backend,
+        "candidate": result.candidate,
+        "label": result.label,
+        "device": result.device,
+        "platform": result.platform,
+        "time": result.time,
+        "status": result.status,
+        "reason": result.reason,
+        "flags": result.flags,
+        "compile_sec": result.compile_sec,
+        "baseline": result.baseline,
+        "scope": settings.scope,
+        "cache": settings.cache,
+        "sustain": settings.sustain,
+        "sealed": settings.sealed,
+        "seed": settings.seed,
+        "passed": check.passed if check else None,
+        "max_abs_error": check.max_abs_error if check else None,
+        "max_rel_error": check.max_rel_error if check else None,
+        "timer": timing.timer,
+        "median_us": timing.median_us,
+        "mean_us": timing.mean_us,
+        "min_us": timing.min_us,
+        "max_us": timing.max_us,
+        "p90_us": timing.p90_us,
+        "ci_low_us": timing.ci_low_us,
+        "ci_high_us": timing.ci_high_us,
+        "host_us": timing.host_us,
         "step_time_ms_mean": None if timing.mean_us is None else timing.mean_us / 1000,
         "samples": len(timing.samples_us) or None,
         "peak_memory_bytes": timing.peak_memory_bytes,
-        **_of_work(work),
+        "flops": work.flops,
+        "read_bytes": work.read_bytes,
+        "write_bytes": work.write_bytes,
         "extra": result.extra,
     }
-    metrics = dict.fromkeys(("tflops", "gbps", "mfu", "mbu", "speedup")) | result.metrics
-    return row | {name: value for name, value in metrics.items() if name not in row}
+    for name, value in (_NO_METRICS | result.metrics).items():
+        row.setdefault(name, value)
+    return row
 
 
 def flat_json(results: Sequence[Result]) -> str:

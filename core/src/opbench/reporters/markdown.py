@@ -6,6 +6,7 @@ from pathlib import Path
 
 from opbench.analysis.report import Report
 from opbench.analysis.tiers import DENSE_SPEEDUP, tier_error
+from opbench.analysis.uncertainty import half_width
 from opbench.model.flags import FLAGS
 from opbench.model.result import Result
 from opbench.reporters.markup import escape, table
@@ -60,12 +61,9 @@ def _op_blocks(op: str, rows: Sequence[Result], winners: set[int]) -> Iterator[s
 
 
 def _cells(row: Result) -> list[str]:
-    timing, metrics = row.timing, row.metrics
-    spread = None
-    if timing and timing.median_us and timing.ci_low_us is not None and timing.ci_high_us is not None:
-        spread = (timing.ci_high_us - timing.ci_low_us) / 2 / timing.median_us
+    metrics = row.metrics
     figures = [
-        (spread, "{:.1%}"),
+        (half_width(row.timing), "{:.1%}"),
         (metrics.get("speedup"), "{:.2f}×"),
         (metrics.get(DENSE_SPEEDUP), "{:.2f}×"),
         (metrics.get("tflops"), "{:.4g}"),
@@ -76,4 +74,4 @@ def _cells(row: Result) -> list[str]:
         (tier_error(row), "{:.1e}"),
     ]
     time = format_time(row.time_us) if row.status == "ok" else row.status
-    return [time, *("" if value is None else form.format(value) for value, form in figures), ", ".join(row.flags)]
+    return [time, *["" if value is None else form.format(value) for value, form in figures], ", ".join(row.flags)]

@@ -20,12 +20,16 @@ def escape(text: str) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, figures: Iterable[str] = ()) -> str:
     """Columns that are empty throughout are left out. `figures` names those to align right."""
-    body = list(rows)
-    kept = [index for index in range(len(header)) if any(row[index] for row in body)]
     right = set(figures)
-    lines = [
-        [escape(header[index]) for index in kept],
-        ["---:" if header[index] in right else "---" for index in kept],
-        *([escape(row[index]) for index in kept] for row in body),
+    columns = [
+        (escape(name), "---:" if name in right else "---", *_escaped(cells))
+        for name, *cells in zip(header, *rows, strict=True)
+        if any(cells)
     ]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+
+
+def _escaped(cells: Sequence[str]) -> Iterable[str]:
+    """One search clears a whole column of figures, which seldom repeat."""
+    whole = " ".join(cells)
+    return cells if whole.isprintable() and not _SPECIAL.search(whole) else map(escape, cells)

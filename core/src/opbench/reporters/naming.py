@@ -5,22 +5,26 @@ from typing import Any
 
 from opbench.model.result import Result
 
-_USUAL = {"sustain": (0, None), "sealed": (False, None), "seed": (0, None)}
+_USUALLY_OFF = ("sustain", "sealed", "seed")
 
 
 def backend_name(row: Result) -> str:
     """The backend, or the path that it took instead, with its candidate and label."""
     ran = row.resolved_backend or row.backend
     name = ran if ran.partition(" ")[0] == row.backend or ran == row.backend else f"{row.backend} (as {ran})"
-    return " ".join(part for part in (name, row.candidate, row.label and f"[{row.label}]") if part)
+    return " ".join(filter(None, (name, row.candidate, row.label and f"[{row.label}]")))
 
 
 def case_keys(row: Result) -> dict[str, Any]:
     """The case and the conditions under which it was measured, with unusual settings only."""
     settings = row.settings
     measured = {"mode": row.mode, "device": row.device, "scope": settings.scope, "cache": settings.cache}
-    measured |= {name: value for name, usual in _USUAL.items() if (value := getattr(settings, name)) not in usual}
-    return row.case | {f"bench.{name}" if name in row.case else name: value for name, value in measured.items()}
+    for name in _USUALLY_OFF:
+        if value := getattr(settings, name):
+            measured[name] = value
+    if not row.case.keys().isdisjoint(measured):
+        measured = {f"bench.{name}" if name in row.case else name: value for name, value in measured.items()}
+    return row.case | measured
 
 
 def shared_keys(keys: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

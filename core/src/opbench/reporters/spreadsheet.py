@@ -6,8 +6,9 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from attrs import evolve
@@ -15,7 +16,7 @@ from attrs import evolve
 from opbench.analysis.report import PeakChange, Report
 from opbench.errors import BadInput
 from opbench.model.device import ANY_DTYPE, Peaks
-from opbench.model.floor import peak_dtype, peak_tflops
+from opbench.model.floor import peak_dtype
 from opbench.model.result import Result
 from opbench.reporters.flat import flat_row
 from opbench.reporters.text import format_value
@@ -29,8 +30,12 @@ _READ = (*_PEAKS, _RECORD, "median_us")
 _EDITED = "edited in "
 _LONGEST_STEM = 120
 _LONGEST_CELL = 32_000
-_UNQUOTED = (int, float, type(None))
+_UNQUOTED = {int, float, type(None)}
 _FIRST = ("backend", "mode", "status", "median_us", "ci_low_us", "ci_high_us", "speedup", "mfu", "mbu", *_PEAKS)
+
+T = TypeVar("T")
+_Pair = tuple[T | None, T | None]
+"""Of FLOP/s, then of bandwidth."""
 
 
 class _Target(NamedTuple):
@@ -51,18 +56,14 @@ def write_csv(results: Sequence[Result], out: Path) -> None:
     report = Report.of(results)
     for op, rows in report.by_op.items():
         records = [_record(row, report) for row in rows]
-        own = dict.fromkeys(name for record in records for name in record)
+        own = dict.fromkeys(chain.from_iterable(records))
         case = dict.fromkeys(name for row in rows for name in row.case)
-        header = [
-            "op",
-            *(f"case.{name}" if name in own else name for name in case),
-            *(rest := [*_FIRST, *(name for name in own if name not in ("op", _RECORD, *_FIRST)), _RECORD]),
+        names = ["op", *_FIRST, *(name for name in own if name not in ("op", _RECORD, *_FIRST)), _RECORD]
+        columns = [*zip(names, *(map(record.get, names) for record in records), strict=True)]
+        columns[1:1] = [
+            (f"case.{name}" if name in own else name, *(row.case.get(name) for row in rows)) for name in case
         ]
-        table = (
-            _cells([op, *map(row.case.get, case), *map(record.get, rest)])
-            for row, record in zip(rows, records, strict=True)
-        )
-        write_text(out / csv_name(op), table_text(header, table))
+        write_text(out / csv_name(op), table_text((name, _cells(values)) for name, *values in columns))
 
 
 def edited_peaks(folder: Path, ops: Iterable[str]) -> PeakChange:
@@ -77,10 +78,12 @@ def edited_peaks(folder: Path, ops: Iterable[str]) -> PeakChange:
         if not (own := edits.get(row.op)):
             return peaks
         source = f"{_EDITED}{csv_name(row.op)}"
-        flops, bandwidth = (own.get(each) for each in zip(_targets(row), _figures(row, peaks), strict=True))
-        if flops:
-            peaks = evolve(peaks, tflops={peak_dtype(row) or ANY_DTYPE: flops}, tflops_source=source)
-        return evolve(peaks, gbps=bandwidth, gbps_source=source) if bandwidth else peaks
+        device, dtype = _digest(row.device or ""), peak_dtype(row)
+        if flops := own.get((_Target("peak_flops", device, dtype or ""), _rounded(peaks.tflops_for(dtype)))):
+            peaks = evolve(peaks, tflops={dtype or ANY_DTYPE: flops}, tflops_source=source)
+        if bandwidth := own.get((_Target("peak_bw", device, ""), _rounded(peaks.gbps))):
+            peaks = evolve(peaks, gbps=bandwidth, gbps_source=source)
+        return peaks
 
     return change
 
@@ -88,37 +91,45 @@ def edited_peaks(folder: Path, ops: Iterable[str]) -> PeakChange:
 def _record(row: Result, report: Report) -> dict[str, Any]:
     record = flat_row(row)
     del record["case"]
-    extra = {f"extra.{name}": value for name, value in record.pop("extra").items() if name != "traceback"}
-    peaks = report.peaks(row)
-    shown, recorded = _figures(row, peaks), _figures(row, report.recorded_peaks(row))
-    sources = (peaks.tflops_source, peaks.gbps_source)
+    record["flags"] = " ".join(row.flags)
+    record |= {f"extra.{name}": value for name, value in record.pop("extra").items() if name != "traceback"}
+    dtype, used, recorded = peak_dtype(row), report.peaks(row), report.recorded_peaks(row)
+    record |= _peak_columns(
+        row.device,
+        dtype,
+        (used.tflops_for(dtype), used.gbps),
+        (recorded.tflops_for(dtype), recorded.gbps),
+        (used.tflops_source, used.gbps_source),
+    )
+    return record
+
+
+@functools.lru_cache(maxsize=256)
+def _peak_columns(
+    device: str | None, dtype: str | None, used: _Pair[float], recorded: _Pair[float], sources: _Pair[str]
+) -> Mapping[str, Any]:
+    shown = [*map(_rounded, used)]
     edited = [str(source).startswith(_EDITED) for source in sources]
-    flops = _targets(row)[0]
+    states = zip(map(_rounded, recorded), shown, edited, strict=True)
     return {
-        **record,
-        "flags": " ".join(row.flags),
-        **extra,
         **dict(zip(_PEAKS, shown, strict=True)),
         **{
             f"{name}_source": source if value else None
             for name, value, source in zip(_PEAKS, shown, sources, strict=True)
         },
-        _RECORD: [flops.device, flops.dtype, *zip(recorded, shown, edited, strict=True)],
+        _RECORD: format_value([_digest(device or ""), dtype or "", *states]),
     }
 
 
-def _cells(values: Iterable[Any]) -> list[Any]:
+def _cells(values: list[Any]) -> list[Any]:
+    if {*map(type, values)} <= _UNQUOTED:
+        return values
     return [each if type(each) in _UNQUOTED else format_value(each)[:_LONGEST_CELL] for each in values]
 
 
-def _figures(row: Result, peaks: Peaks) -> list[float | None]:
+def _rounded(peak: float | None) -> float | None:
     """With few enough digits that a spreadsheet keeps them all."""
-    return [float(f"{each:.6g}") if each else None for each in (peak_tflops(row, peaks), peaks.gbps)]
-
-
-def _targets(row: Result) -> tuple[_Target, _Target]:
-    device = _digest(row.device or "")
-    return _Target("peak_flops", device, str(peak_dtype(row) or "")), _Target("peak_bw", device, "")
+    return float(f"{peak:.6g}") if peak else None
 
 
 @functools.cache
@@ -134,7 +145,10 @@ def _read_edits(path: Path) -> dict[tuple[_Target, float | None], float | None]:
     seen: dict[_Target, set[float | None]] = defaultdict(set)
     edits: dict[tuple[_Target, float | None], float | None] = {}
     fresh: dict[_Target, tuple[float | None, int]] = {}
+    distinct: dict[tuple[str | None, ...], tuple[int, dict[str, str]]] = {}
     for line, cells in rows:
+        distinct.setdefault(tuple(map(cells.get, (*_PEAKS, _RECORD))), (line, cells))
+    for line, cells in distinct.values():
         try:
             device, dtype, *states = json.loads(cells[_RECORD])
             for column, (recorded, written, edited) in zip(_PEAKS, states, strict=True):

@@ -9,17 +9,19 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from opbench.analysis.metrics import USUAL_METRICS
+from opbench.analysis.uncertainty import half_width
 from opbench.model.flags import FLAGS
 from opbench.model.keys import hashable
 from opbench.model.result import Result
 from opbench.model.settings import Settings
+from opbench.reporters.naming import shared_keys, without
 from opbench.reporters.text import format_case, format_time, printable
 
 _MOST_ROWS = 400
 _REASON_LINES = 30
 _UNWRAPPED_WIDTH = 200
 _AXES = ("sustain", "sealed", "seed", "rounds", "warmup", "repeat", "atol", "rtol", "inputs")
-_IN_COLUMNS = ("tflops", "gbps", "mfu", "mbu", "speedup")
 
 
 def print_table(results: Iterable[Result], file: IO[str] | None = None) -> None:
@@ -46,7 +48,7 @@ def print_table(results: Iterable[Result], file: IO[str] | None = None) -> None:
 
 def _print_section(console: Console, rows: Sequence[Result]) -> None:
     keys = [_keys(row) for row in rows]
-    shared = {name: value for name, value in keys[0].items() if all(each.get(name, ...) == value for each in keys)}
+    shared = shared_keys(keys)
     timers = sorted({row.timing.timer for row in rows if row.timing and row.timing.timer})
     title = Text.assemble((printable(rows[0].op), "bold"), printable(f" on {rows[0].device}  {format_case(shared)}"))
     console.print(title + (f" timer={','.join(timers)}" if timers else ""), soft_wrap=True)
@@ -59,7 +61,7 @@ def _print_section(console: Console, rows: Sequence[Result]) -> None:
     table.add_column("notes", overflow="fold")
     for contest in _contests(rows):
         fastest = _fastest(contest)
-        own = format_case({name: value for name, value in _keys(contest[0]).items() if name not in shared})
+        own = format_case(without(_keys(contest[0]), shared))
         for row in contest:
             cells = [*([own if row is contest[0] else ""] if varied else []), *_cells(row, row is fastest)]
             style = "red" if row.failed else "dim" if row.status != "ok" else "bold green" if row is fastest else None
@@ -88,18 +90,15 @@ def _fastest(rows: Sequence[Result]) -> Result | None:
 
 
 def _cells(row: Result, fastest: bool) -> list[str]:
-    timing, metrics = row.timing, row.metrics
-    spread = ""
-    if timing and timing.median_us and timing.ci_low_us is not None and timing.ci_high_us is not None:
-        spread = f"{(timing.ci_high_us - timing.ci_low_us) / 2 / timing.median_us:.1%}"
+    metrics, spread = row.metrics, half_width(row.timing)
     error = row.check.max_rel_error if row.check else None
     shares = [(metrics[name], label) for name, label in (("mfu", "math"), ("mbu", "mem")) if name in metrics]
     notes = [] if row.resolved_backend in (None, row.backend) else [f"ran as {row.resolved_backend}"]
-    notes += [f"{name}={value:.4g}" for name, value in metrics.items() if name not in _IN_COLUMNS]
+    notes += [f"{name}={value:.4g}" for name, value in metrics.items() if name not in USUAL_METRICS]
     return [
         f"{_name(row)}{' *' if fastest else ''}",
         format_time(row.time_us) if row.status == "ok" else row.status,
-        spread,
+        "" if spread is None else f"{spread:.1%}",
         f"{metrics['speedup']:.2f}×" if "speedup" in metrics else "",
         "" if error is None else f"{error:.1e}" if error else "0",
         "{:.0%} {}".format(*max(shares)) if shares else "",

@@ -10,7 +10,7 @@ _COMPACT = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False)
 def format_time(microseconds: float | None) -> str:
     if microseconds is None:
         return "–"
-    scale, unit = next(((scale, unit) for scale, unit in ((1e6, "s"), (1e3, "ms")) if microseconds >= scale), (1, "µs"))
+    scale, unit = (1e6, "s") if microseconds >= 1e6 else (1e3, "ms") if microseconds >= 1e3 else (1, "µs")
     value = microseconds / scale
     return f"{value:.{3 if scale > 1 and value < 10 else 2 if value < 100 else 1}f} {unit}"
 
@@ -21,7 +21,9 @@ def format_case(case: Mapping[str, Any]) -> str:
 
 
 def format_value(value: Any) -> str:
-    return value if isinstance(value, str) else repr(value) if type(value) is int else _COMPACT.encode(value)
+    if isinstance(value, str):
+        return value
+    return repr(value).lower() if type(value) in (int, bool) else _COMPACT.encode(value)
 
 
 def printable(text: str) -> str:

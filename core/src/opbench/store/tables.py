@@ -21,17 +21,11 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*((?!\1)[.,]\d*)?", re.ASCII)
 
 
-@functools.lru_cache(maxsize=4096)
-def as_text(cell: str) -> str:
-    """A cell that no spreadsheet takes for a formula."""
-    return f"'{cell}" if _FORMULA.match(cell) else cell
-
-
-def table_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def table_text(columns: Iterable[tuple[str, Sequence[Any]]]) -> str:
+    """From each column's name and cells, since most columns hold only numbers and can be passed whole."""
+    safe = [(_safe(name), *(map(_safe, cells) if str in map(type, cells) else cells)) for name, cells in columns]
     buffer = io.StringIO()
-    writer = csv.writer(buffer)
-    writer.writerow(map(as_text, header))
-    writer.writerows([as_text(cell) if type(cell) is str else cell for cell in row] for row in rows)
+    csv.writer(buffer).writerows(zip(*safe, strict=True))
     return buffer.getvalue()
 
 
@@ -59,6 +53,12 @@ def read_number(cell: str, decimal_mark: str | None = None) -> float:
     if not _NUMBER.fullmatch(text := text.replace(",", ".")):
         raise ValueError(f"{quoted(cell)} is not a number")
     return float(text)
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _safe(cell: str | float | None) -> str | float | None:
+    """A cell that no spreadsheet takes for a formula."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

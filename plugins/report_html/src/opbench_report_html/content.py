@@ -21,9 +21,9 @@ def content(report: Report) -> dict[str, Any]:
     cases: dict[tuple[tuple[str, Any], ...], int] = {}
     packed = [
         [
-            cases.setdefault(tuple((name, _plain(value)) for name, value in case_keys(row).items()), len(cases)),
+            cases.setdefault(_case(row), len(cases)),
             *_fields(row, report),
-            *(_short(row.metrics.get(name)) for name in metrics),
+            *map(_short, map(row.metrics.get, metrics)),
         ]
         for row in rows
     ]
@@ -50,6 +50,11 @@ def content(report: Report) -> dict[str, Any]:
     }
 
 
+def _case(row: Result) -> tuple[tuple[str, Any], ...]:
+    keys = case_keys(row)
+    return tuple(zip(keys, map(_plain, keys.values()), strict=True))
+
+
 def _fields(row: Result, report: Report) -> list[Any]:
     timing, work = row.timing, row.work
     figures = (
@@ -58,7 +63,7 @@ def _fields(row: Result, report: Report) -> list[Any]:
         timing.ci_high_us if timing else None,
         row.check.max_rel_error if row.check else None,
         tier_error(row),
-        work.flops / work.moved_bytes if work and work.flops and work.moved_bytes else None,
+        work.flops / moved if work and work.flops and (moved := work.moved_bytes) else None,
         report.peak_tflops(row),
         report.peaks(row).gbps,
     )
@@ -83,7 +88,8 @@ def _axis(rows: Sequence[Result]) -> str | None:
 
 def _plain(value: Any) -> Any:
     """Numbers that JavaScript holds exactly stay numbers; the rest is shown as `--set` takes it."""
-    return value if type(value) in (int, float) and abs(value) < 2**53 else format_value(value)
+    exact = type(value) is str or (type(value) in (int, float) and abs(value) < 2**53)
+    return value if exact else format_value(value)
 
 
 @functools.lru_cache(maxsize=1024)
