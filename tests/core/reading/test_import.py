@@ -59,10 +59,56 @@ def test_xpu_perf(imported, write):
     assert (row.timing.timer, row.settings.scope, row.settings.cache) == (
         "xpu-perf events",
         "device_e2e_no_h2d_d2h",
-        "warm",
+        None,
     )
     assert (row.timing.mean_us, row.timing.median_us, row.time, row.settings.seed) == (10, None, None, None)
     assert row.metrics == {"tflops": 200, "gbps": 500}
+
+
+@pytest.mark.parametrize(
+    ("change", "timer", "scope"),
+    [
+        ({"targets": {"latency(us)": 9, "kernels": ["gemm_256x128"]}}, "xpu-perf profiler", "kernel_only"),
+        ({"targets": {"latency(us)": 9}, "kernels": ["gemm_256x128"]}, "xpu-perf profiler", "kernel_only"),
+        ({"targets": {"latency(us)": 9, "kernels": {}}}, "xpu-perf events", "device_e2e_no_h2d_d2h"),
+        ({"targets": {"latency(us)": 9, "kernels": {}}, "provider": "NPU"}, "mindie-sd host clock", None),
+    ],
+)
+def test_a_line_gets_the_timer_that_its_kernels_show(imported, change, timer, scope):
+    (row,) = imported("gemm.jsonl", XPU_PERF | change)
+    assert (row.timing.timer, row.timing.scope, row.settings.scope) == (timer, scope, scope)
+
+
+@pytest.fixture
+def gated(cli, write):
+    def compare(before, after, *arguments):
+        for name, line, keys in (("old", before, arguments), ("new", after, ())):
+            assert cli("import", write(f"{name}.jsonl", json.dumps(line)), "--out", name, *keys).code == 0
+        return cli("compare", "old", "new", "--json").json["jobs"][0]
+
+    return compare
+
+
+@pytest.mark.parametrize("line", [XPU_PERF, MINDIE, XPU_PERF | {"targets": {"latency(us)": 9, "kernels": ["k"]}}])
+def test_a_case_that_lost_its_latency_is_broken_whatever_timed_it(gated, line):
+    assert gated(line, line | {"targets": {}})["verdict"] == "broken"
+
+
+def test_a_setting_that_only_one_import_has_is_a_note(gated):
+    job = gated(XPU_PERF, XPU_PERF | {"targets": {"latency(us)": 20}}, "--set", "cache=warm")
+    assert (job["verdict"], "rests on what only one row records: cache" in job["notes"]) == ("regressed", True)
+
+
+def test_a_mindie_folder_gives_a_measurement_once_though_its_report_repeats_it(imported, write):
+    slots = {"M=64|quant_algo=W8A8": {"latency(us)": 20.0}, "M=128|quant_algo=W8A8": {"latency(us)": 20.0}}
+    write("theirs/benchmark-report_1.json", json.dumps({"env": {}, "ops": {"mm": slots}}))
+    rows = imported("NPU/Ascend950/mm/NPU/mm-NPU.jsonl", MINDIE)
+    assert {(each.case["M"], each.device) for each in rows} == {(64, "Ascend950"), (128, None)}
+
+
+def test_failed_repeats_behind_an_ok_of_taac_are_shown(imported, caplog):
+    (row,) = imported("out.json", TAAC | {"results": [TAAC["results"][1] | {"repeats": 5, "successful_repeats": 3}]})
+    assert (row.extra["failed_repeats"], "2 of its repeats failed" in caplog.text) == (2, True)
 
 
 def test_mindie_lines_keep_their_peak_and_name_a_fallback(imported):

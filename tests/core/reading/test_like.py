@@ -43,6 +43,12 @@ def test_choices_narrow_keys_override_and_an_absent_op_still_gets_a_job(tmp_path
     assert "measured on GPU A" in caplog.text
 
 
+def test_a_folder_means_its_baseline_file_as_it_does_to_compare(tmp_path):
+    opbench.write_baseline(write_run(tmp_path / "trusted", [row(op="gated")]), tmp_path / "ci/baseline.json")
+    write_run(tmp_path / "ci/yesterday", [row(op="other")])
+    assert [job.op for job in plan_like(tmp_path / "ci", device="cpu")] == ["gated"]
+
+
 def test_another_op_of_the_same_name_does_not_run_in_its_place(tmp_path):
     whole = {"cols": 8, "eps": 1e-6}
     jobs = plan_like(write_run(tmp_path / "a", [row(case={"width": 8}), row(case=whole)]), device="cpu")

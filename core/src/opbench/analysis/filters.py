@@ -15,6 +15,7 @@ _SETTINGS = ("scope", "cache", "sustain", "sealed", "seed")
 
 def row_filter(texts: Sequence[str], rows: Sequence[Result]) -> Callable[[Result], bool]:
     """From texts like `backend=triton,cuda` or `*_norm`, which names ops. A row must match a pattern of each key."""
+    texts = [texts] if isinstance(texts, str) else texts
     patterns: dict[str, list[str]] = defaultdict(list)
     for text in texts:
         key, equals, given = text.partition("=")

@@ -10,12 +10,14 @@ from attrs import evolve
 from opbench.analysis.comparison import VERDICTS, Difference, Finding, Verdict
 from opbench.analysis.gauges import Gauge, Reading
 from opbench.analysis.merging import baseline_finder, moment, newest
+from opbench.analysis.provenance import is_imported
 from opbench.analysis.uncertainty import ratio_interval
 from opbench.model.extensions import MetricContext
 from opbench.model.keys import hashable, identity
 from opbench.model.result import Result
 from opbench.model.run import Run
 
+_SETTINGS = ("scope", "cache", "sustain", "sealed")
 _UNSTEADY_FLAGS = ("contended", "throttled", "drifting", "bimodal")
 
 
@@ -86,8 +88,15 @@ def _computation(row: Result) -> Hashable:
 
 
 def _conditions(row: Result) -> dict[str, Any]:
-    settings = {name: getattr(row.settings, name) for name in ("scope", "cache", "sustain", "sealed")}
-    return {"device": row.device, **settings}
+    return {"device": row.device, **{name: getattr(row.settings, name) for name in _SETTINGS}}
+
+
+def _unsaid_by_one(before: Result, after: Result) -> list[str]:
+    """Between two imports, a setting that one leaves null is not known to differ: a failed row names no timer."""
+    if not (is_imported(before) and is_imported(after)):
+        return []
+    old, new = _conditions(before), _conditions(after)
+    return [name for name in _SETTINGS if (old[name] is None) != (new[name] is None)]
 
 
 def _by_status(before: Result | None, after: Result | None) -> tuple[Verdict, *tuple[str, ...]] | None:
@@ -99,7 +108,8 @@ def _by_status(before: Result | None, after: Result | None) -> tuple[Verdict, *t
     old, new = _conditions(before), _conditions(after)
     if before.timing and after.timing:
         old["timer"], new["timer"] = before.timing.timer, after.timing.timer
-    if changed := [name for name in old if old[name] != new[name]]:
+    unsaid = _unsaid_by_one(before, after)
+    if changed := [name for name in old if old[name] != new[name] and name not in unsaid]:
         notes = [f"{name} was {_said(old[name])}, and is {_said(new[name])}" for name in changed]
         return "not comparable", "; ".join(notes + [_outcome(after)] * after.failed)
     if before.status == "ok":
@@ -136,8 +146,11 @@ def _verdict(low: float, high: float, threshold: float, gauge: Gauge) -> Verdict
 def _caveats(before: Result, after: Result) -> Iterator[str]:
     if before.time and (before.time, before.time_us) == (after.time, after.time_us):
         yield "one measurement is on both sides"
-    if unknown := [name for name, value in _conditions(after).items() if value is None]:
+    unsaid = _unsaid_by_one(before, after)
+    if unknown := [name for name, value in _conditions(after).items() if value is None and name not in unsaid]:
         yield f"rests on what neither row records: {', '.join(unknown)}"
+    if unsaid:
+        yield f"rests on what only one row records: {', '.join(unsaid)}"
     if any(row.timing and row.timing.ci_low_us is None and not row.timing.samples_us for row in (before, after)):
         yield "no interval was recorded"
     if before.resolved_backend != after.resolved_backend:

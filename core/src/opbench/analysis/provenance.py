@@ -1,5 +1,8 @@
 """Tells rows that opbench measured from those of other tools."""
 
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
 from attrs import evolve
 
 from opbench.model.result import Result
@@ -15,3 +18,20 @@ def imported(row: Result, importer: str) -> Result:
 
 def is_imported(row: Result) -> bool:
     return _ORIGIN in row.extra
+
+
+def without_copies(rows: Sequence[Result]) -> list[Result]:
+    """Without the rows of a tool's summaries, which name no device, whose time a fuller row of that case has too."""
+    fuller: dict[Hashable, list[Result]] = defaultdict(list)
+    for row in rows:
+        if row.device and row.timing:
+            fuller[_measurement(row)].append(row)
+    return [
+        row
+        for row in rows
+        if row.device or not any(row.case.items() <= each.case.items() for each in fuller[_measurement(row)])
+    ]
+
+
+def _measurement(row: Result) -> Hashable:
+    return row.op, row.backend, row.label, row.timing and row.timing.timer, row.time_us

@@ -13,7 +13,7 @@ from opbench.analysis.filters import row_filter
 from opbench.analysis.gauges import TIME, Gauge
 from opbench.analysis.merging import newest
 from opbench.api.planning import PathLike
-from opbench.api.reporting import each_path, filtered, home_path, runs_in
+from opbench.api.reading import each_path, filtered, home_path, runs_in
 from opbench.errors import BadInput, Unsupported, quoted
 from opbench.logs import log
 from opbench.model.keys import identity
@@ -56,7 +56,7 @@ def compare(
     rows = [row for run in (*old_runs, *new_runs) for row in run.results]
     thresholds = _thresholds(threshold, op_thresholds or {}, {row.op for row in rows})
     gauge = Gauge.named(metric, {name for row in rows for name in row.metrics}, higher_is_better)
-    wanted = row_filter([only] if isinstance(only, str) else only, rows)
+    wanted = row_filter(only, rows)
     old, new = gate.Side(old_runs, wanted), gate.Side(new_runs, wanted)
     findings = tuple(gate.findings(old, new, gauge, thresholds.__getitem__))
     comparison = Comparison(metric=gauge.name, findings=findings, differences=tuple(gate.differences(old, new)))
@@ -65,12 +65,11 @@ def compare(
 
 def _sides(baseline: Path, folders: Sequence[Path]) -> tuple[list[Run], list[Run]]:
     """Where one side lies inside the other, its runs are not also the other's: a run always passes against itself."""
-    if (stored := baselines.baseline_file(baseline)).is_file():
-        baseline = stored
+    baseline = baselines.baseline_source(baseline)
     old, new = baselines.load_baseline(baseline, *folders), runs_in(folders)
     if any(baseline.resolve() in each.resolve().parents for each in folders):
         if not (old := _without(old, new)):
-            command = shlex.join(["opbench", "baseline", "RUN", "--out", str(stored)])
+            command = shlex.join(["opbench", "baseline", "RUN", "--out", str(baselines.baseline_file(baseline))])
             raise BadInput(f"{baseline} holds only the current runs; make a baseline from one you trust: {command}")
     elif any(each.resolve() in baseline.resolve().parents for each in folders) and not (new := _without(new, old)):
         raise BadInput(f"there are no current results besides the baseline {baseline}")

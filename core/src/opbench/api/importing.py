@@ -9,9 +9,9 @@ from attrs import evolve
 from opbench import plugins
 from opbench.analysis.derive import with_metrics
 from opbench.analysis.merging import baseline_finder
-from opbench.analysis.provenance import imported
+from opbench.analysis.provenance import imported, without_copies
 from opbench.api.planning import PathLike
-from opbench.api.reporting import home_path
+from opbench.api.reading import home_path
 from opbench.errors import BadInput
 from opbench.logs import log
 from opbench.model.device import Peaks
@@ -34,7 +34,7 @@ def import_results(
     `keys` says what the files do not: `device`, `label`, `scope`, `cache`, `peak_flops` or `peak_bw`.
     """
     refuse_used(home_path(out))
-    rows = [_with_keys(row, keys or {}) for row in _read(home_path(path), importer)]
+    rows = [_with_keys(row, keys or {}) for row in without_copies(_read(home_path(path), importer))]
     latest = {job_key(row): row for row in rows}
     distinct = list(latest.values())
     if displaced := sum(row != latest[job_key(row)] for row in rows):

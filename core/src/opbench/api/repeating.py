@@ -1,6 +1,5 @@
 """`run --like`: the jobs that a baseline or an earlier run holds."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from attrs import asdict
 from opbench.analysis.merging import newest
 from opbench.analysis.provenance import is_imported
 from opbench.api.planning import Names, PathLike, Paths, catalogue
+from opbench.api.reading import home_path
 from opbench.errors import BadInput
 from opbench.logs import log
 from opbench.model.catalogue import Catalogue, OpInfo
@@ -49,7 +49,7 @@ def plan_like(
     """
     if preset or dataset or suite or any(isinstance(each, Mapping) for each in ops):
         raise BadInput("--like brings its own cases, so it takes no --preset, --dataset, --suite or mapping of ops")
-    rows = _own_rows(Path(os.path.expanduser(like)))
+    rows = _own_rows(home_path(like))
     overrides = _settings_grid(keys or {}, rows)
     found = catalogue(plugin=plugin)
     aliases = {alias: op.name for op in found.ops for alias in op.aliases}

@@ -1,22 +1,16 @@
 """From run folders to reports."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from attrs import evolve
-
 from opbench import plugins
-from opbench.analysis.filters import row_filter
 from opbench.analysis.report import Report
 from opbench.api.planning import Names, PathLike
+from opbench.api.reading import filtered, home_path, runs_in
 from opbench.errors import BadInput
 from opbench.garbage import no_collection
 from opbench.model.extensions import Reporter
-from opbench.model.run import Run
 from opbench.reporters.spreadsheet import edited_peaks
-from opbench.store.baselines import load_runs_or_baseline
 from opbench.sweep.request import names
 from opbench.sweep.settings import read_settings
 
@@ -71,31 +65,6 @@ def report(
 
 def usual_formats() -> list[str]:
     return [name for name in USUAL_FORMATS if name in plugins.extensions("reporters")]
-
-
-def home_path(path: PathLike) -> Path:
-    """With `~` expanded. That of an unknown user stays, where `Path.expanduser` would raise."""
-    return Path(os.path.expanduser(path))
-
-
-def each_path(paths: PathLike | Iterable[PathLike]) -> list[Path]:
-    return [home_path(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-
-
-def runs_in(paths: PathLike | Iterable[PathLike]) -> list[Run]:
-    """The runs of folders and baseline files, each once however often the paths reach it."""
-    runs: list[Run] = []
-    for path in each_path(paths):
-        seen = {run.path.resolve() for run in runs}
-        runs += [run for run in load_runs_or_baseline(path) if run.path.resolve() not in seen]
-    if not runs:
-        raise BadInput("name at least one run folder")
-    return runs
-
-
-def filtered(runs: Sequence[Run], only: Sequence[str]) -> list[Run]:
-    wanted = row_filter([only] if isinstance(only, str) else only, [row for run in runs for row in run.results])
-    return [evolve(run, results=tuple(filter(wanted, run.results))) for run in runs]
 
 
 def _reporters(formats: Sequence[str]) -> list[Reporter]:

@@ -8,6 +8,7 @@ from attrs import evolve
 
 from opbench.errors import BadInput
 from opbench.importers.rows import UNSAID, case_of, figure, head, read_json
+from opbench.logs import log
 from opbench.model.codec import from_data, to_data
 from opbench.model.result import Result, Status, Timing
 
@@ -43,6 +44,10 @@ def _row(summary: Mapping[str, Any], item: Mapping[str, Any]) -> Result:
     mean_ms = figure(item, "step_time_ms_mean") or figure(item, "step_time_ms")
     if status == "ok" and not mean_ms:
         raise ValueError(f"{item['backend']} is ok but has no step_time_ms")
+    repeats, passed = figure(item, "repeats"), figure(item, "successful_repeats")
+    failed = int(repeats - passed) if status == "ok" and repeats and passed else 0
+    if failed > 0:
+        log.warning(f"TAAC calls {summary['operator']} {item['backend']} ok, though {failed} of its repeats failed")
     errors = {f"reported_{key}": figure(item, key) for key in ("max_abs_error", "max_rel_error")}
     row = Result(
         op=summary["operator"],
@@ -57,7 +62,8 @@ def _row(summary: Mapping[str, Any], item: Mapping[str, Any]) -> Result:
         reason=None if status == "ok" else item.get("error") or "the file gives no reason",
         compile_sec=figure(item, "compile_sec"),
         timing=_timing(item, mean_ms) if status == "ok" and mean_ms else None,
-        extra={key: value for key, value in errors.items() if value is not None},
+        extra={key: value for key, value in errors.items() if value is not None}
+        | ({"failed_repeats": failed} if failed > 0 else {}),
     )
     return from_data(to_data(row), Result)  # Refuses a field of the wrong type.
 

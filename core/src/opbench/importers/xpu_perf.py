@@ -19,9 +19,11 @@ _LATENCY = "latency(us)"
 _NOT_OF_THE_CASE = ("arg_type", "peak_flops", "peak_bw", "timeout", "seed", "func")
 _MINDIE_TARGETS = {"MFU": "reported_mfu", "MBU": "reported_mbu", "actual_sparsity": "actual_sparsity"}
 
-# Both time calls back to back with no flush. A host clock around them is none of opbench's scopes.
-_XPU_PERF_TIMING = Timing(scope="device_e2e_no_h2d_d2h", timer="xpu-perf events", cache="warm")
-_MINDIE_TIMING = Timing(scope=None, timer="mindie-sd host clock", cache="warm")
+# Calls take turns on up to 1 GiB of copies of the inputs, with no flush: the cache is neither warm nor cold.
+# A host clock around them is none of opbench's scopes.
+_EVENTS = Timing(scope="device_e2e_no_h2d_d2h", timer="xpu-perf events", cache=None)
+_PROFILER = Timing(scope="kernel_only", timer="xpu-perf profiler", cache=None)
+_HOST_CLOCK = Timing(scope=None, timer="mindie-sd host clock", cache=None)
 
 
 def recognises_lines(path: Path) -> bool:
@@ -53,16 +55,22 @@ def read_slots(path: Path) -> Iterator[Result]:
         for op, slots in (document["ops"] if whole else {path.stem: document}).items():
             for slot, targets in slots.items():
                 arguments = dict(part.split("=", 1) for part in slot.split("|"))
-                yield _row(op, "NPU", None, arguments | peaks, targets, _MINDIE_TIMING)
+                yield _row(op, "NPU", None, arguments | peaks, targets, _HOST_CLOCK)
     except (ValueError, TypeError, AttributeError) as error:
         raise BadInput(f"{path} is not a baseline or report as MindIE-SD writes them: {error}") from None
 
 
 def _line(record: Mapping[str, Any]) -> Result:
     targets = record["targets"] or {}
-    mindie = targets.get("kernels") == {} or not targets.keys().isdisjoint((*_MINDIE_TARGETS, "executed_path"))
-    timing = _MINDIE_TIMING if mindie else _XPU_PERF_TIMING
+    timing = _timer(record["provider"], targets, targets.get("kernels", record.get("kernels")))
     return _row(record["op_name"], record["provider"], record.get("sku_name"), record["arguments"], targets, timing)
+
+
+def _timer(provider: str, targets: Mapping[str, Any], kernels: Any) -> Timing:
+    """No line names its timer, but only the profiler lists kernels, and MindIE-SD writes their absence as `{}`."""
+    if (provider == "NPU" and kernels == {}) or not targets.keys().isdisjoint((*_MINDIE_TARGETS, "executed_path")):
+        return _HOST_CLOCK
+    return _PROFILER if kernels else _EVENTS
 
 
 def _row(
@@ -82,8 +90,7 @@ def _row(
         device=device,
         settings=evolve(
             UNSAID,
-            scope=timing.scope,
-            cache=timing.cache,
+            scope=timing.scope if latency else None,
             seed=None if seed is None else int(seed),
             peak_flops={ANY_DTYPE: peak_flops} if peak_flops else None,
             peak_bw=figure(arguments, "peak_bw") or None,

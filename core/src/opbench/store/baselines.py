@@ -27,6 +27,11 @@ def baseline_file(path: Path) -> Path:
     return path / BASELINE_FILE if path.is_dir() else path
 
 
+def baseline_source(path: Path) -> Path:
+    """What is read when `path` is named as a baseline: a folder's baseline file comes before any runs under it."""
+    return file if (file := baseline_file(path)).is_file() else path
+
+
 def load_runs_or_baseline(path: Path) -> list[Run]:
     """The runs in a baseline file, or in and under a folder, which must have rows."""
     if path.is_file() and path.name not in (RESULTS_FILE, INFO_FILE):
@@ -41,8 +46,9 @@ def load_runs_or_baseline(path: Path) -> list[Run]:
 
 
 def load_baseline(path: Path, *current: Path) -> list[Run]:
-    """As `load_runs_or_baseline`, but where there is nothing the error shows how to make a baseline."""
-    if not (path.is_file() or (path / BASELINE_FILE).is_file() or any(path.rglob(RESULTS_FILE))):
+    """The runs of a path named as a baseline. Where there are none, the error shows how to make one."""
+    path = baseline_source(path)
+    if not (path.is_file() or any(path.rglob(RESULTS_FILE))):
         command = shlex.join(map(str, ["opbench", "baseline", *(current or ["RUN"]), "--out", baseline_file(path)]))
         raise BadInput(f"there is no baseline at {path}; make one from a run that you trust: {command}")
     return load_runs_or_baseline(path)

@@ -85,7 +85,10 @@ function chartTitle(what) {
 }
 
 function chartCaption(what, some) {
-  if (what === latency) return "Median with its 95% interval; lower is better.";
+  if (what === latency) {
+    const bare = some.some((row) => row.low === null) ? " A time with no interval has few samples, or is another tool's and may be a mean." : "";
+    return `Median with its 95% interval; lower is better.${bare}`;
+  }
   if (!what.share) return "";
   const [field, unit] = what.name === "mfu" ? ["peakTflops", "TFLOP/s"] : ["peakGbps", "GB/s"];
   const peaks = distinct(some.map((row) => row[field])).filter(Boolean).sort(compare);
