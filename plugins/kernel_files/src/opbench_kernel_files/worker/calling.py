@@ -1,15 +1,16 @@
 """A file's entry point as the callable of an implementation."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from opbench import BadInput, Case, Rejected, Unsupported, registry, torch_dtype
+from opbench import BadInput, Case, Unsupported, registry, torch_dtype
 from opbench_kernel_files import expressions
 from opbench_kernel_files.model import KernelSpec, Parameter
-from opbench_kernel_files.worker import buffers
+from opbench_kernel_files.worker import buffers, guards
 from opbench_kernel_files.worker.binding import Binding, bind_by_name, bind_by_position, refuse_misfits
 from opbench_kernel_files.worker.problems import ungrouped
 
@@ -62,14 +63,15 @@ class _OnProblem:
         except Unsupported as misfit:  # There is no other case that might fit.
             raise BadInput(str(misfit)) from None
         before = buffers.preview(inputs)
-        result = self._entry.function(**self._binding.arguments(inputs))
+        call = functools.partial(self._entry.function, **self._binding.arguments(inputs))
+        result = guards.refuse_overruns(lambda: {guards.RESULT: call()}, self._case.device)[guards.RESULT]
         written = outputs or {f"output{index or ''}": each for index, each in enumerate(tree_leaves(result))}
         self._case.record("preview", {"before": before, "after": buffers.preview(written)})
         return None if outputs else result
 
 
 class _OnOp:
-    """For an op that returns its results. A kernel that writes into buffers is given some, between guard bands."""
+    """For an op that returns its results. A kernel that writes into buffers is given some."""
 
     def __init__(self, entry: Entry, backward: Entry | None, case: Case, spec: KernelSpec) -> None:
         self._entry, self._backward, self._case, self._spec = entry, backward, case, spec
@@ -79,12 +81,9 @@ class _OnOp:
 
     def __call__(self, /, **inputs: Any) -> Any:
         if self._binding is None:
-            self._first_call(inputs)
-        assert self._binding is not None
-        arguments = self._binding.arguments(inputs)
-        if self._backward and self._case.mode != "fwd":
-            return _WithBackward.apply(self, tuple(arguments), *arguments.values())  # type: ignore[no-untyped-call]
-        return self.forward(arguments)
+            self._binding = self._bind(inputs)
+            self._rehearse(self._binding.arguments(inputs))
+        return self._differentiable(self._binding.arguments(inputs))
 
     def forward(self, arguments: Mapping[str, Any]) -> Any:
         for name, output in self._outputs.items():
@@ -99,10 +98,9 @@ class _OnOp:
     def backward(self, arguments: Mapping[str, Any], incoming: tuple[torch.Tensor, ...]) -> dict[str, torch.Tensor]:
         """`solve_backward` takes `solve`'s arguments by name, and their gradients as `grad_NAME`."""
         assert self._backward is not None
+        roles = self._spec.buffers.roles
         gradients = {
-            name: (torch.zeros_like if self._spec.buffers.roles.get(f"grad_{name}") == "zeroed" else torch.empty_like)(
-                each
-            )
+            name: torch.zeros_like(each) if roles.get(f"grad_{name}") == "zeroed" else torch.empty_like(each)
             for name, each in buffers.tensors_of(arguments).items()
             if each.requires_grad
         }
@@ -116,19 +114,38 @@ class _OnOp:
         self._backward.function(**self._backward_binding.arguments(known))
         return gradients
 
-    def _first_call(self, inputs: dict[str, Any]) -> None:
+    def _differentiable(self, arguments: Mapping[str, Any]) -> Any:
+        if self._backward and self._case.mode != "fwd":
+            return _WithBackward.apply(self, tuple(arguments), *arguments.values())  # type: ignore[no-untyped-call]
+        return self.forward(arguments)
+
+    def _bind(self, inputs: dict[str, Any]) -> Binding:
         binding = _bound(self._entry, inputs, self._case, self._spec)
         if binding.outputs and self._case.mode != "fwd" and not self._backward:
             raise Unsupported(f"the file has no backward pass: define {BACKWARD}, or return a differentiable result")
         if binding.outputs:
-            self._outputs = buffers.with_guards(self._blank(binding.outputs, inputs), self._case.device)
+            self._outputs = guards.with_guards(self._blank(binding.outputs, inputs))
             refuse_misfits(self._entry.parameters, self._outputs)
-            bands = {name: buffers.guard_bands(each) for name, each in self._outputs.items()}
-            self.forward(binding.arguments(buffers.copies_of(inputs)))
-            for name, output in self._outputs.items():
-                if not torch.equal(buffers.guard_bands(output), bands[name]):
-                    raise Rejected(f"the call wrote outside its argument {name}")
-        self._binding = binding
+        return binding
+
+    def _rehearse(self, arguments: dict[str, Any]) -> None:
+        """The op's own inputs have no guard bands, so the kernel first runs on copies that do."""
+        trained = [name for name, each in buffers.tensors_of(arguments).items() if each.requires_grad]
+
+        def passes(guarded: dict[str, Any]) -> dict[str, Any]:
+            leaves = [guarded[name].requires_grad_() for name in trained]
+            result = self._differentiable(guarded)
+            ends = [each for each in tree_leaves(result) if torch.is_tensor(each) and each.requires_grad]
+            if not (leaves and ends):
+                return {guards.RESULT: result}
+            gradients = torch.autograd.grad(ends, leaves, [torch.ones_like(each) for each in ends], allow_unused=True)
+            names = (f"the gradient of {name}" for name in trained)
+            return {guards.RESULT: result, **dict(zip(names, gradients, strict=True))}
+
+        guarded = guards.with_guards(arguments)
+        given = {f"its argument {name}": value for name, value in (guarded | self._outputs).items()}
+        results = guards.refuse_overruns(functools.partial(passes, guarded), self._case.device, given)
+        guards.refuse_stray_reads(passes, arguments, results)
 
     def _blank(self, names: tuple[str, ...], inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
         shapes = self._spec.buffers.shapes

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from opbench import Case, Op, Work, torch_dtype
 from opbench_kernel_files import python_text
 from opbench_kernel_files.model import OWN_CASES, ProblemSpec
-from opbench_kernel_files.worker import probing
+from opbench_kernel_files.worker import guards, probing
 from opbench_kernel_files.worker.buffers import Placement
 from opbench_kernel_files.worker.problems import key_aliases
 from opbench_kernel_files.worker.setup import seed_everything
@@ -46,8 +46,11 @@ def problem_op(path: Path | str, name: str) -> Op:
     )
 
 
-def model_call(model_class: Callable[..., torch.nn.Module]) -> Callable[..., Any]:
-    """Constructs the model at its first call, under the seed that gave the reference its weights."""
+def model_call(model_class: Callable[..., torch.nn.Module], *, guarded: bool = False) -> Callable[..., Any]:
+    """Constructs the model at its first call, under the seed that gave the reference its weights.
+
+    With `guarded`, the tensors that this call allocates lie between guard bands.
+    """
     models: dict[tuple[torch.device, torch.dtype], torch.nn.Module] = {}
 
     def call(args: Sequence[Any], init: Sequence[Any], dtype: str, precision: torch.Tensor, **_: Any) -> Any:
@@ -57,6 +60,8 @@ def model_call(model_class: Callable[..., torch.nn.Module]) -> Callable[..., Any
                 model = model_class(*init)
             # Rounded to the case's dtype first, so that the float64 truth has the very same weights.
             models[key] = model.to(torch_dtype(dtype)).to(*key)
+            if guarded:
+                return guards.refuse_overruns(lambda: {guards.RESULT: models[key](*args)}, key[0])[guards.RESULT]
         return models[key](*args)
 
     return call
@@ -84,7 +89,8 @@ class _Problem:
 
         args = tree_map_only(torch.Tensor, placed, drawn)
         inputs = {"args": args, "init": init, "dtype": case["dtype"], "precision": case.zeros(()), "sizes": sizes}
-        return self._negated(inputs) if case.input_set == "negated" else inputs
+        inputs = self._negated(inputs) if case.input_set == "negated" else inputs
+        return inputs | {"args": guards.with_guards(inputs["args"])}
 
     def reference(self, sizes: Sequence[Any], **inputs: Any) -> Any:
         return self._at(tuple(sizes), inputs["dtype"])[1](**inputs)

@@ -12,7 +12,7 @@ import torch
 
 from opbench import BadInput, Case, Op, Work
 from opbench_kernel_files.model import OWN_CASES, ProblemSpec, Role
-from opbench_kernel_files.worker import buffers, probing
+from opbench_kernel_files.worker import buffers, guards, probing
 from opbench_kernel_files.worker.reference import Reference
 
 _TAKEN_BY_SWEEPS = ("backend", "backends", "mode", "modes", "preset")
@@ -69,7 +69,7 @@ def _grouped(spec: ProblemSpec, draft: Draft, case: Case) -> dict[str, Any]:
     on_host = {name for name, each in given.items() if each.device.type != case.device.type}
     # Among tensors on the device, one on the host is there on purpose.
     moved = {name: each for name, each in given.items() if name not in on_host or len(on_host) == len(given)}
-    arguments = draft.arguments | buffers.with_guards(moved, case.device)
+    arguments = draft.arguments | guards.with_guards(moved, case.device)
     roles = {name: spec.buffers.roles.get(name, draft.roles.get(name, "in")) for name in given}
     for name, role in roles.items():
         if role == "zeroed":
