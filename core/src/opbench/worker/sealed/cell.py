@@ -15,7 +15,7 @@ from opbench.processes.child import Child, Died, without_secrets
 from opbench.store.files import cache_dir
 from opbench.worker.platform import Platform
 from opbench.worker.sealed import mailbox
-from opbench.worker.sealed.messages import Ended, Manner, Order, Reading
+from opbench.worker.sealed.messages import MOST_HELD_BYTES, Ended, Manner, Order, Reading, Remains
 from opbench.worker.sealed.parcels import Packed, Unpacker
 
 _ENTRY = "opbench.worker.sealed.resident:serve"
@@ -23,10 +23,19 @@ _START_SECONDS = 120
 _END_SECONDS = 10
 _LONGEST_REASON = 4000
 _FAILURES = ("unsupported", "rejected", "error", "crash", "oom")
-_MOST_HELD_BYTES = 2**29
+_LARGEST_KEPT_MAILBOX = 2**25
 
 JUDGE = threading.Lock()
 """Held by whichever thread is judging. It is let go only to wait for a cell, so that several may compile at once."""
+
+
+@contextlib.contextmanager
+def _waiting() -> Iterator[None]:
+    JUDGE.release()
+    try:
+        yield
+    finally:
+        JUDGE.acquire()
 
 
 class Round(NamedTuple):
@@ -42,16 +51,18 @@ class Round(NamedTuple):
 class Cell:
     """A process that is stopped whenever it is not being asked for a job, so that it can disturb no other."""
 
-    def __init__(self, platform: Platform, *, spare: bool = False) -> None:
+    def __init__(self, platform: Platform, *, preload: bool = False) -> None:
         self._platform = platform
         # Its working folder changes, and a relative path must not follow.
         environment = without_secrets(os.environ) | {"OPBENCH_CACHE_DIR": str(cache_dir(""))}
         self._child = Child(_ENTRY, spawn=platform.device.spawn, environment=environment)
-        self._child.send(platform=platform.name, device=platform.device.id, preload=spare)
+        self._child.send(platform=platform.name, device=platform.device.id, preload=preload)
         self._pid: int | None = None
         self._mailbox: mailbox.Mailbox | None = None
         self._timeout = self._left = 0.0
         self.closed = False
+        self.has_read_a_clock = False
+        """True once its code has timed something, as an autotuner does."""
 
     def begin(self, order: Order) -> None:
         """Builds the implementation, and starts the job's `timeout`."""
@@ -64,9 +75,10 @@ class Cell:
         self._signal(signal.SIGCONT)
 
     def await_start(self) -> None:
-        if self._pid is None:
+        if self._pid is None and not self.closed:
             try:
-                self._pid = int(self._child.receive(_START_SECONDS)["pid"])
+                with _waiting():
+                    self._pid = int(self._child.receive(_START_SECONDS)["pid"])
             except (Died, TimeoutError) as error:
                 self.close()
                 raise OpbenchError(f"a sealed process did not start: {error}") from None
@@ -98,18 +110,17 @@ class Cell:
         deadline = threading.Timer(min(max(self._left, 0), threading.TIMEOUT_MAX), self._child.kill)
         started = time.monotonic()
         deadline.start()
-        JUDGE.release()
-        try:
-            self._child.send(request=request, ticket=ticket, **arguments)
-            reply = self._child.receive()
-        except Died as death:
-            if time.monotonic() - started >= self._left:
-                raise Ended("timeout", f"no result after {self._timeout:g} s; `timeout` sets the limit") from None
-            raise Ended("crash", str(death)) from None
-        finally:
-            deadline.cancel()
-            self._left -= time.monotonic() - started
-            JUDGE.acquire()
+        with _waiting():
+            try:
+                self._child.send(request=request, ticket=ticket, **arguments)
+                reply = self._child.receive()
+            except Died as death:
+                if time.monotonic() - started >= self._left:
+                    raise Ended("timeout", f"no result after {self._timeout:g} s; `timeout` sets the limit") from None
+                raise Ended("crash", str(death)) from None
+            finally:
+                deadline.cancel()
+                self._left -= time.monotonic() - started
         with self._distrusting():
             if reply["ticket"] != ticket or ("answer" not in reply and reply["failure"]["status"] not in _FAILURES):
                 raise ValueError("it answers no request")
@@ -122,13 +133,16 @@ class Cell:
 
     def end(self) -> None:
         """Ends a job. The process goes too, unless it is fit for the same implementation's next case."""
-        with contextlib.suppress(Ended, TypeError):
+        with contextlib.suppress(Ended):
             self._left = _END_SECONDS
-            if self._pid and not self.closed and self.ask("release") <= _MOST_HELD_BYTES:
-                self._mailbox = None
+            if self._pid and not self.closed and self._release().held_bytes <= MOST_HELD_BYTES:
                 self._signal(signal.SIGSTOP)
                 return
         self.close()
+
+    def kill(self) -> None:
+        """Starts what `close` waits for."""
+        self._child.kill()
 
     def close(self) -> None:
         """Returns once the process is gone, since until then its kernels may run."""
@@ -136,9 +150,19 @@ class Cell:
             self.closed = True
             self._child.close()
             deadline = time.monotonic() + _END_SECONDS
-            while self._pid and os.path.exists(f"/proc/{self._pid}") and time.monotonic() < deadline:
-                time.sleep(0.002)
+            with _waiting():
+                while self._pid and os.path.exists(f"/proc/{self._pid}") and time.monotonic() < deadline:
+                    time.sleep(0.002)
             self._mailbox = None
+
+    def _release(self) -> Remains:
+        keep_mailbox = self._mailbox is not None and len(self._mailbox.memory) <= _LARGEST_KEPT_MAILBOX
+        answer = self.ask("release", keep_mailbox=keep_mailbox)
+        with self._distrusting():
+            remains = from_data(answer, Remains)
+        self._mailbox = self._mailbox if keep_mailbox else None
+        self.has_read_a_clock = remains.has_read_a_clock
+        return remains
 
     def _room(self, size: int) -> Any:
         if self._mailbox is None or len(self._mailbox.memory) < size:

@@ -1,58 +1,94 @@
-"""A worker's cells: kept from case to case, and started ahead, since a start costs more than judging a small case."""
+"""A worker's cells: started together and kept from case to case, since a start costs more than judging a small case."""
 
 import contextlib
-from collections.abc import Collection, Hashable, Iterator
-from typing import Any
+import functools
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from opbench.errors import OpbenchError
+from opbench.model.codec import to_json
+from opbench.model.job import Job
 from opbench.worker.platform import Platform
 from opbench.worker.sealed.cell import Cell
 from opbench.worker.sealed.messages import Ended
 
 _MOST_KEPT = 16
-_MOST_SPARE = 8
 _MEMORY_A_KEPT_CELL = 4 * 2**30
-"""A device keeps one idle cell for each such part of its memory. A cell's context takes about an eighth of that."""
+"""A device keeps one idle cell for each such part of its memory. An idle cell takes at most about a quarter of that."""
+
+
+class Owner(NamedTuple):
+    """An implementation that may cheat."""
+
+    op: str
+    backend: str
+    candidate: str | None
+    sources: str
+
+
+def owner_of(job: Job) -> Owner | None:
+    """`None` for a baseline, which is trusted."""
+    trusted = job.candidate is None and job.backend in (job.baseline, "torch", "torch-compile")
+    return None if trusted else Owner(job.op, job.backend, job.candidate, to_json(job.sources))
 
 
 class Cells:
-    """Each implementation gets a fresh cell, and keeps it for as long as the same op is being judged.
+    """Each implementation gets a fresh cell, and keeps it for as long as its op is among those being judged.
 
     The owner `None` has the house cell, where only baselines and idle rounds run.
     """
 
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
-        self._kept: dict[Hashable, Cell] = {}
-        self._spare: list[Cell] = []
-        self._house: Cell | None = None
-        self._room = min(_MOST_KEPT, (platform.device.memory_bytes or 0) // _MEMORY_A_KEPT_CELL)
-        self._op: str | None = None
-        self.lost: dict[Hashable, dict[str, Any]] = {}
-        """The candidates of this op that have crashed or timed out, and how."""
+        self._kept: dict[Owner | None, Cell] = {}
+        self._ops: set[str] = set()
+        self.room = min(_MOST_KEPT, (platform.device.memory_bytes or 0) // _MEMORY_A_KEPT_CELL)
+        """How many may be kept, besides the house."""
+        self.lost: dict[Owner | None, dict[str, Any]] = {}
+        """The candidates of these ops that have crashed or timed out, and how."""
 
-    def expect(self, op: str, owners: Collection[Hashable], *, timed: bool) -> None:
-        """Starts the cells that a group needs, all at once. An untimed group leaves time to start the next op's."""
-        if op != self._op:
-            for cell in self._kept.values():
-                cell.close()
-            self._op, self._kept, self.lost = op, {}, {}
-        if self._platform.asynchronous:  # On a host they would only compete with the job for its cores.
-            wanted = [each for each in owners if not timed or (each not in self._kept and each not in self.lost)]
-            while len(self._spare) < min(len(wanted), _MOST_SPARE, self._room):
-                self._spare.append(Cell(self._platform, spare=True))
+    def turn_to(self, ops: Collection[str]) -> None:
+        if not self._ops.issuperset(ops):
+            self._ops, self.lost = set(ops), {}
+            self.dismiss([owner for owner in self._owners() if owner.op not in ops])
+
+    def start(self, owners: Iterable[Owner | None]) -> None:
+        """Starts the cells that are lacking, all at once, as far as there is room."""
+        for owner in owners:
+            if owner not in self._kept and owner not in self.lost and len(self._owners()) < self.room:
+                self._kept[owner] = Cell(self._platform, preload=owner is not None)
 
     def await_quiet(self) -> None:
         """A cell that is still starting uses the device."""
-        for cell in self._spare:
+        for cell in list(self._kept.values()):
             with contextlib.suppress(OpbenchError):
                 cell.await_start()
 
+    def has_tuned(self, owner: Owner) -> bool:
+        return owner in self._kept and self._kept[owner].has_read_a_clock
+
+    def dismiss(self, owners: Iterable[Owner | None]) -> None:
+        leaving = [self._kept.pop(owner) for owner in owners if owner in self._kept]
+        for cell in leaving:
+            cell.kill()
+        for cell in leaving:
+            cell.close()
+
+    def dismiss_if_crowded(self, owner: Owner | None) -> None:
+        if owner and len(self._owners()) > self.room:
+            self.dismiss([owner])
+
+    def dismiss_all_but(self, owner: Owner | None) -> bool:
+        """Frees the memory that other implementations hold, and says whether there were any."""
+        others = [each for each in self._owners() if each != owner]
+        self.dismiss(others)
+        return bool(others)
+
     @contextlib.contextmanager
-    def lend(self, owner: Hashable | None) -> Iterator[Cell]:
-        cell = self._house if owner is None else self._kept.pop(owner, None)
-        while cell is None or cell.closed:
-            cell = self._spare.pop(0) if self._spare and owner is not None else Cell(self._platform)
+    def lend(self, owner: Owner | None) -> Iterator[Cell]:
+        cell = self._kept.pop(owner, None)
+        if cell is None or cell.closed:
+            cell = Cell(self._platform)
         try:
             yield cell
         except Ended as ended:
@@ -60,10 +96,12 @@ class Cells:
                 cell.close()
             raise
         finally:
-            if owner is not None and len(self._kept) >= self._room:
-                cell.close()
             cell.end()
-            if owner is None:
-                self._house = cell
-            elif not cell.closed:
+            if not cell.closed:
                 self._kept[owner] = cell
+
+    def _owners(self) -> list[Owner]:
+        return [owner for owner in self._kept if owner]
+
+
+cells_of = functools.cache(Cells)

@@ -1,35 +1,40 @@
 """Runs the sealed jobs of one case and mode, each in a cell of its own, so that none can slow or harm another."""
 
 import functools
-import os
 import site
 import sys
 import tempfile
 from collections.abc import Hashable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from attrs import evolve
+from attrs import evolve, field, frozen
 
 from opbench.errors import Rejected, Unsupported
-from opbench.model.codec import to_json
 from opbench.model.job import Job
+from opbench.model.keys import job_key
 from opbench.model.op import Implementation
-from opbench.model.result import Timing
+from opbench.model.result import Result, Timing
 from opbench.worker.entrant import Entrant
 from opbench.worker.group import Group
 from opbench.worker.problem import Problem
 from opbench.worker.registry import PLUGIN_LOADER, Supplied, registry
 from opbench.worker.sealed import clock
-from opbench.worker.sealed.cell import JUDGE, Cell
-from opbench.worker.sealed.cells import Cells
+from opbench.worker.sealed.cell import JUDGE
+from opbench.worker.sealed.cells import Cells, cells_of, owner_of
 from opbench.worker.sealed.hearing import Court, Hearing
 from opbench.worker.sealed.messages import Ended, Order
 from opbench.worker.sealed.problems import Problems
 
-_MOST_TOGETHER = 8
 
-_cells = functools.cache(Cells)
+@frozen
+class Prepared:
+    """What was learnt of jobs before their turn, by `job_key`."""
+
+    rows: dict[Hashable, Result] = field(factory=dict)
+    compile_sec: dict[Hashable, float | None] = field(factory=dict)
+
+
+PREPARED = Prepared()
 
 
 class SealedGroup(Group):
@@ -39,68 +44,71 @@ class SealedGroup(Group):
     _floor_holds = True
 
     def run(self) -> None:
-        self._cells = _cells(self._platform)
-        owners = [owner for each in self._running if (owner := _owner(each.job))]
-        self._cells.expect(self._op.name, owners, timed=not self._settings.check_only)
-        self._problems = Problems(self._op, self._case, self._settings, self._platform, self._build_torch)
-        self._firsts: dict[Entrant, Problem] = {}
-        rivals = [each for each in self._running if not _is_trusted(each.job)]
-        for entrant in [each for each in self._running if each not in rivals]:
-            self._settle(entrant)
-        for entrant in self._settle_together(rivals):
-            self._settle(entrant)
-
-    def _settle_together(self, entrants: list[Entrant]) -> list[Entrant]:
-        """Where nothing is timed, the cells may work at once. Gives the jobs that must run alone."""
-        width = min(_MOST_TOGETHER, len(entrants), (os.cpu_count() or 1) // 2)
-        if width < 2 or not (self._settings.check_only and self._platform.asynchronous):
-            return entrants
-        with ThreadPoolExecutor(width, initializer=self._enter_device) as pool:
-            settled = list(pool.map(functools.partial(self._settle, alone=False), entrants))
-        return [entrant for entrant, done in zip(entrants, settled, strict=True) if not done]
-
-    def _enter_device(self) -> None:
-        """The current device, and its context, are each thread's own."""
-        module = self._platform.module
-        if hasattr(module, "set_device"):
-            module.set_device(self._platform.torch_device)
-        module.synchronize()
-
-    def _settle(self, entrant: Entrant, *, alone: bool = True) -> bool:
-        """Reports the job's row, unless another job may have taken its memory."""
+        unheard = [each.job for each in self._running if job_key(each.job) not in PREPARED.rows]
         with JUDGE:
-            fields: dict[str, Any] = {}
-            with self._own_turn(entrant):
-                try:
-                    fields = self._hear(entrant)
-                except Ended as ended:
-                    entrant.end(**ended.fields)
-            row = entrant.result(self._firsts.pop(entrant, None), work=self._work, **fields)
-            if row.status == "oom" and not alone:
-                entrant.outcome = None
-                return False
-            self._report(entrant.index, row)
-            return True
+            self._cells.turn_to([self._op.name])
+            if self._platform.asynchronous:  # On a host they would only compete with the job for its cores.
+                self._cells.start(map(owner_of, unheard))
+            for entrant in sorted(self._running, key=lambda each: not _is_trusted(each.job)):
+                self._report(entrant.index, PREPARED.rows.pop(job_key(entrant.job), None) or self._hear_alone(entrant))
 
-    def _hear(self, entrant: Entrant) -> dict[str, Any]:
+    def hear_beside_others(self, index: int) -> Result | None:
+        """As much of a job as needs no clock. Gives its row if that ends it. The caller holds `JUDGE`."""
+        entrant = self._running[index]
+        row = self._row(entrant, alone=False)
+        if row is None:
+            PREPARED.compile_sec[job_key(entrant.job)] = entrant.compile_sec
+        return row
+
+    @functools.cached_property
+    def _cells(self) -> Cells:
+        return cells_of(self._platform)
+
+    @functools.cached_property
+    def _problems(self) -> Problems:
+        return Problems(self._op, self._case, self._settings, self._platform, self._build_torch)
+
+    def _hear_alone(self, entrant: Entrant) -> Result:
+        owner, row = owner_of(entrant.job), self._row(entrant, alone=True)
+        if row and row.status == "oom" and self._cells.dismiss_all_but(owner):
+            entrant.outcome = None
+            row = self._row(entrant, alone=True)
+        assert row is not None
+        self._cells.dismiss_if_crowded(owner)
+        return evolve(row, compile_sec=PREPARED.compile_sec.pop(job_key(entrant.job), None) or row.compile_sec)
+
+    def _row(self, entrant: Entrant, *, alone: bool) -> Result | None:
+        fields: dict[str, Any] | None = None
+        first = None
+        with self._own_turn(entrant):
+            try:
+                supplied = self._admit(entrant)
+                if alone or self._why_untimed(entrant) or self._may_rehearse(entrant.job):
+                    first = self._problems.fresh()
+                    fields = self._hear(entrant, supplied, first, alone=alone)
+            except Ended as ended:
+                entrant.end(**ended.fields)
+        if fields is None and entrant.outcome is None:
+            return None
+        return entrant.result(first, work=self._work, **fields or {})
+
+    def _may_rehearse(self, job: Job) -> bool:
+        """Not where torch is allowed: its compiler would keep on disk what it had tuned on a busy device."""
+        return not (_is_trusted(job) or self._settings.allow_torch)
+
+    def _admit(self, entrant: Entrant) -> Supplied:
         job = entrant.job
         supplied = registry(job.sources).supplied_implementations[self._op.name][job.backend, job.candidate]
         entrant.implementation = supplied.item
         self._refuse_unsealable(supplied.item, trusted=_is_trusted(job))
-        if lost := self._cells.lost.get(_owner(job)):
+        if lost := self._cells.lost.get(owner_of(job)):
             raise Ended(lost["status"], f"not run, after an earlier case: {lost['reason']}", flags=("not_run",))
-        self._firsts[entrant] = first = self._problems.fresh()
-        self._work = self._op.work(first.case, first.inputs) if self._op.work else None
-        scratch = tempfile.TemporaryDirectory(prefix="opbench-", ignore_cleanup_errors=True)
-        try:
-            with scratch, self._cells.lend(_owner(job)) as cell:
-                return self._proceed(entrant, cell, self._order(job, supplied, scratch.name), first)
-        except Ended as ended:
-            if job.candidate and ended.fields["status"] in ("crash", "timeout"):
-                self._cells.lost[_owner(job)] = ended.fields
-            raise
+        return supplied
 
-    def _proceed(self, entrant: Entrant, cell: Cell, order: Order, first: Problem) -> dict[str, Any]:
+    def _hear(self, entrant: Entrant, supplied: Supplied, first: Problem, *, alone: bool) -> dict[str, Any] | None:
+        """The fields of the row, or `None` if the job is still to be timed."""
+        job = entrant.job
+        self._work = self._op.work(first.case, first.inputs) if self._op.work else None
         court = Court(
             op=self._op,
             platform=self._platform,
@@ -109,8 +117,21 @@ class SealedGroup(Group):
             folder=self._folder,
             keep_alive=lambda: self._announce(None),
         )
-        trusted = _is_trusted(entrant.job)
-        hearing = Hearing(court, entrant, entrant.implementation, cell, trusted=trusted)
+        scratch = tempfile.TemporaryDirectory(prefix="opbench-", ignore_cleanup_errors=True)
+        try:
+            with scratch, self._cells.lend(owner_of(job)) as cell:
+                hearing = Hearing(court, entrant, entrant.implementation, cell, trusted=_is_trusted(job))
+                order = self._order(job, supplied, scratch.name)
+                if alone or self._why_untimed(entrant):
+                    return self._proceed(entrant, hearing, order, first)
+                hearing.rehearse(order, first)
+                return None
+        except Ended as ended:
+            if job.candidate and ended.fields["status"] in ("crash", "timeout"):
+                self._cells.lost[owner_of(job)] = ended.fields
+            raise
+
+    def _proceed(self, entrant: Entrant, hearing: Hearing, order: Order, first: Problem) -> dict[str, Any]:
         # An op that only moves data may rightly give zeros or its input.
         computes = self._op.checkable and self._job.mode == "fwd" and (self._work is None or self._work.flops != 0)
         hearing.check(order, first, try_idle_answers=computes and self._idle_answers is None)
@@ -124,7 +145,7 @@ class SealedGroup(Group):
             extra["wall_us"] = series.wall_us()
             flags = () if timing else ("no_device_work",)
             extra["floor_us"] = self._hold_to_floor(entrant.job, timing)
-            if not trusted:
+            if not _is_trusted(entrant.job):
                 self._audit(series, hearing, order)
         if self._settings.allow_torch or not self._settings.check_only:
             hearing.check_again()
@@ -196,8 +217,4 @@ class SealedGroup(Group):
 
 
 def _is_trusted(job: Job) -> bool:
-    return job.candidate is None and job.backend in (job.baseline, "torch", "torch-compile")
-
-
-def _owner(job: Job) -> Hashable | None:
-    return None if _is_trusted(job) else (job.backend, job.candidate, to_json(job.sources))
+    return owner_of(job) is None

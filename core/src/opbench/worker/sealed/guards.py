@@ -1,10 +1,11 @@
 """What a cell watches for in its own process. Each stops a known cheat; none stops code written against it."""
 
+import functools
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -63,6 +64,24 @@ def _foreign_modes() -> Iterator[bool]:
 
 def _name_of(owner: ModuleType | type) -> str:
     return owner.__name__ if isinstance(owner, ModuleType) else f"{owner.__module__}.{owner.__name__}"
+
+
+class ClockWatch:
+    """Notes whether anything has been timed here, as an autotuner does before it settles on a kernel."""
+
+    def __init__(self, platform: Platform) -> None:
+        self.read = False
+        for owner, name in ((time, "perf_counter"), (getattr(platform.module, "Event", None), "elapsed_time")):
+            if hasattr(owner, name):
+                setattr(owner, name, self._noting(getattr(owner, name)))
+
+    def _noting(self, clock: Callable[..., float]) -> Callable[..., float]:
+        @functools.wraps(clock)
+        def noted(*arguments: Any, **keywords: Any) -> float:
+            self.read = True
+            return clock(*arguments, **keywords)
+
+        return noted
 
 
 class ThreadGate:

@@ -12,7 +12,7 @@ from attrs import frozen
 from opbench.errors import Rejected, Unsupported
 from opbench.model.op import Implementation, Op
 from opbench.model.result import Check, Timing, Work
-from opbench.worker import saved, tensors
+from opbench.worker import precision, saved, tensors
 from opbench.worker.calls import Call
 from opbench.worker.entrant import Entrant
 from opbench.worker.platform import Platform
@@ -58,9 +58,15 @@ class Hearing:
         self.last: tuple[Packed, int]
         """The last call's inputs, and the size of what else came back."""
 
-    def check(self, order: Order, first: Problem, *, try_idle_answers: bool) -> None:
+    def rehearse(self, order: Order, first: Problem) -> None:
+        """Only the first call, in which the code compiles."""
         self._build(order, first)
-        op = self._court.op
+        self._cell.ask("start_timer")
+
+    def check(self, order: Order, first: Problem, *, try_idle_answers: bool) -> None:
+        op, call = self._court.op, self._build(order, first)
+        if self._entrant.job.mode == "fwd" and op.checkable and not self._trusted:
+            self._refuse_stale(first, call)
         prescribed = self._settings.atol is not None or self._settings.rtol is not None
         for number, name in enumerate(op.input_sets if op.checkable else op.input_sets[:1]):
             if prescribed and name == "spike":
@@ -86,7 +92,7 @@ class Hearing:
             problem = self._court.problems.fresh()
             self._judge(problem, self._call(problem, "traced")[0], "after repeated calls")
 
-    def _build(self, order: Order, first: Problem) -> None:
+    def _build(self, order: Order, first: Problem) -> Call:
         self._cell.wake(self._settings.timeout)
         started = time.perf_counter()
         self._cell.begin(order)
@@ -94,8 +100,7 @@ class Hearing:
         self._entrant.compile_sec = round(time.perf_counter() - started, 6)
         if self._entrant.job.mode == "fwd":  # A first backward pass has no gradients yet: their shapes were unknown.
             self._judge(first, call, None)
-            if self._court.op.checkable and not self._trusted:
-                self._refuse_stale(first, call)
+        return call
 
     def _refuse_stale(self, first: Problem, earlier: Call) -> None:
         """Edited inputs may lack a structure that the op promises, so only the very same answer counts against it."""
@@ -127,6 +132,7 @@ class Hearing:
             self._cell.ask("reset")
         self._calls += 1
         done = self._cell.call(packed, manner, move=self._calls % _CALLS_AT_AN_ADDRESS == 0)
+        precision.pin(self._entrant.job.case.get("dtype"), self._entrant.job.mode)  # Another case may have had a turn.
         self.last = packed, max(done.reading.parcel.size - packed.parcel.size, 0)
         self._entrant.case.recorded |= done.reading.recorded
         self._peak_memory = done.reading.peak_memory_bytes or self._peak_memory

@@ -12,6 +12,9 @@ from opbench.worker.timers import Sample
 Manner = Literal["poisoned", "traced", "wall", "timed"]
 """How a call is made: on poisoned memory, that and traced too, under the host's clock, or under the scope's timer."""
 
+MOST_HELD_BYTES = 2**29
+"""The device memory that a cell may keep between jobs."""
+
 
 @frozen(kw_only=True)
 class Order:
@@ -57,6 +60,14 @@ class Reading:
     peak_memory_bytes: int | None = None
     findings: Findings | None = None
     recorded: dict[str, Any] = field(factory=dict)
+
+
+@frozen(kw_only=True)
+class Remains:
+    """A cell's account of itself after a job."""
+
+    held_bytes: int
+    has_read_a_clock: bool
 
 
 class Ended(Exception):

@@ -23,12 +23,14 @@ from opbench.worker.case import Case
 from opbench.worker.entrant import DeviceFault, failure
 from opbench.worker.registry import registry
 from opbench.worker.sealed import mailbox
-from opbench.worker.sealed.guards import FileGuard, Instruments, ThreadGate
-from opbench.worker.sealed.messages import Manner, Order, Reading
+from opbench.worker.sealed.guards import ClockWatch, FileGuard, Instruments, ThreadGate
+from opbench.worker.sealed.messages import MOST_HELD_BYTES, Manner, Order, Reading, Remains
 from opbench.worker.sealed.parcels import CannotCross, Packed, Parcel, Unpacker
 from opbench.worker.sealed.tracing import Trace, operator_namespaces
 from opbench.worker.tensors import tensors
 from opbench.worker.timers import WallTimer
+
+_NO_MAILBOX = torch.empty(0, dtype=torch.uint8)
 
 
 def serve(channel: Channel) -> None:
@@ -57,10 +59,12 @@ class _Resident:
         self._platform = hardware.activate(platform, device)
         if preload:
             self._platform.preload()
+        self._clocks = ClockWatch(self._platform)
         self._instruments, self._gate, self._files = Instruments(self._platform), ThreadGate(), FileGuard()
         self._libraries = operator_namespaces()
         self._timer = functools.cache(self._platform.timer)
         self._loaded: dict[str, list[Any]] = {}
+        self._mailbox = _NO_MAILBOX
         self._forget_job()
 
     def answer(self, request: str, **arguments: Any) -> dict[str, Any]:
@@ -128,16 +132,29 @@ class _Resident:
         call.poison_results()
         self._platform.synchronize()
 
-    def release(self) -> int:
-        """Ends a job, and gives the bytes of device memory that the cell still holds."""
+    def start_timer(self) -> None:
+        """Does now what the first timed call would wait for."""
+        self._timer(self._order.settings.scope)
+        if self._order.settings.cache == "cold":
+            self._platform.clear_cache()
+        self._platform.synchronize()
+
+    def release(self, keep_mailbox: bool) -> Remains:
+        """Ends a job. Handing a little memory back would take longer than judging a small case."""
         self._forget_job()
-        gc.collect()
-        self._platform.release_memory()
+        if not keep_mailbox:
+            self._mailbox = _NO_MAILBOX
+        if not keep_mailbox or self._held_bytes() > MOST_HELD_BYTES:
+            gc.collect()
+            self._platform.release_memory()
+        self._platform.synchronize()
+        return Remains(held_bytes=self._held_bytes(), has_read_a_clock=self._clocks.read)
+
+    def _held_bytes(self) -> int:
         return int(getattr(self._platform.module, "memory_reserved", int)())
 
     def _forget_job(self) -> None:
         self._unpacker = Unpacker(self._platform.torch_device)
-        self._mailbox = torch.empty(0, dtype=torch.uint8)
         self._unsent = None
         self._function, self._implementation = dict, None
         self._result_sizes: list[int] = []
