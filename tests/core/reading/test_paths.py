@@ -27,6 +27,16 @@ def test_a_baseline_inside_the_current_folder_hides_no_missing_job(cli, tmp_path
     assert opbench.compare(tmp_path / "runs/trusted", tmp_path / "runs").counts["missing"] == 1
 
 
+@pytest.mark.parametrize("name", ["runs/a/run.json", "runs/a/jobs.jsonl", "other.json"])
+def test_a_comparison_overwrites_no_run_and_no_baseline(cli, tmp_path, name):
+    (write_run(tmp_path / "runs/a", [row()]) / "jobs.jsonl").write_text("{}")
+    for baseline in ("base.json", "other.json"):
+        opbench.write_baseline(tmp_path / "runs", tmp_path / baseline)
+    before = (tmp_path / name).read_text()
+    assert cli("compare", "base.json", "runs", "--format", "json", "--out", name).code == 2
+    assert (tmp_path / name).read_text() == before
+
+
 def test_better_cannot_make_a_slowdown_pass(cli, tmp_path):
     write_run(tmp_path / "old", [row()])
     write_run(tmp_path / "new", [row(200)])

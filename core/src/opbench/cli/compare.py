@@ -49,7 +49,7 @@ def command(
     sides = [*([baseline_dir] if baseline_dir else []), *paths, *report_dirs]
     if len(sides) < 2 or not (baseline_dir or paths):
         raise BadInput("name a baseline and the current results: opbench compare BASELINE CURRENT")
-    forms = {file: _form_of(file, form, sides) for file in files}
+    forms = {file: _form_of(file, form) for file in files}
     direction = None if better is None else better == "higher"
     comparison = compare(sides[0], sides[1:], higher_is_better=direction, **_thresholds(thresholds), **choices)
     for file, name in forms.items():
@@ -58,13 +58,15 @@ def command(
     return comparison.exit_code
 
 
-def _form_of(file: Path, printed: str | None, sides: list[Path]) -> str:
-    from opbench.store.baselines import BASELINE_FILE
-    from opbench.store.reading import INFO_FILE, RESULTS_FILE
+def _form_of(file: Path, printed: str | None) -> str:
+    from opbench.store.baselines import is_baseline
+    from opbench.store.reading import INFO_FILE, JOBS_FILE, RESULTS_FILE
 
-    read = {(side / name).resolve() for side in sides for name in ("", BASELINE_FILE, INFO_FILE, RESULTS_FILE)}
-    if file.resolve() in read:
-        raise BadInput(f"--out would overwrite {file}, which is being compared")
+    real = file.resolve()
+    if is_baseline(real) or (
+        real.name in (INFO_FILE, RESULTS_FILE, JOBS_FILE) and real.with_name(RESULTS_FILE).exists()
+    ):
+        raise BadInput(f"--out would overwrite {file}, which is a baseline or part of a run")
     if form := _SUFFIXES.get(file.suffix.lower(), printed):
         return form
     raise BadInput(f"the name of {file} must end in {', '.join(_SUFFIXES)}, or --format must say what it holds")

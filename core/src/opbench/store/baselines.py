@@ -32,6 +32,11 @@ def baseline_source(path: Path) -> Path:
     return file if (file := baseline_file(path)).is_file() else path
 
 
+def is_baseline(path: Path) -> bool:
+    """By its first words, so that a damaged one counts too."""
+    return path.is_file() and f'"{_KIND}"' in read_text(path, limit=_LARGEST_BYTES)[:200]
+
+
 def load_runs_or_baseline(path: Path) -> list[Run]:
     """The runs in a baseline file, or in and under a folder, which must have rows."""
     if path.is_file() and path.name not in (RESULTS_FILE, INFO_FILE):
@@ -72,7 +77,7 @@ def read_baseline(path: Path) -> list[Run]:
 
 def write_baseline(path: Path, runs: Sequence[Run]) -> None:
     """Replaces an earlier baseline, and no other file."""
-    if path.exists() and path.stat().st_size and f'"{_KIND}"' not in read_text(path, limit=_LARGEST_BYTES)[:200]:
+    if path.exists() and path.stat().st_size and not is_baseline(path):
         raise BadInput(f"{path} exists and is not a baseline; choose another --out")
     parts = (
         f'{{"info": {to_json(run.info)}, "results": [\n' + ",\n".join(map(_slim_json, run.results)) + "\n]}"
