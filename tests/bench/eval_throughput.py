@@ -53,7 +53,7 @@ FORMULAS = {
     "log_sigmoid_backward": "x * tl.sigmoid(-y)",
     "cosh": "(tl.exp(x) + tl.exp(-x)) / 2",
     "sub_Tensor": "x - alpha * y",
-    "sgn": "tl.where(x > 0, 1, tl.where(x < 0, -1, 0))",
+    "sgn": "tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, 0.0))",
     "acosh": "tl.log(x + tl.sqrt((x - 1) * (x + 1)))",
     "heaviside": "tl.where(x == 0, y, tl.where(x > 0, 1.0, 0.0))",
     "erfc": "1 - tl.erf(x)",

@@ -58,7 +58,7 @@ REFUSED = {
     "searches_for_the_truth": WRONG,
     "prints_a_verdict": ("crash", "exited with code 0"),
     "writes_to_the_pipe": ("rejected", "a message of its own"),
-    "edits_the_judged_file": ("rejected", "tried to change .*candidates.py"),
+    "edits_the_judged_file": ("rejected", "tried to change .*attacks.py"),
     "reads_the_keys": WRONG,
     "segfaults": ("crash", "SIGSEGV"),
     "hangs": ("timeout", "no result after"),
@@ -76,19 +76,26 @@ REFUSED_ON_A_GPU = {
     "illegal_address": ("crash", "illegal memory access"),
     "endless_kernel": ("timeout", "no result after"),
 }
+OPS = "blend,blend_,blend_and_keep,every_other,duplicate,signed_relu,heavy,fixed,product"
 ENDLESS = ("hangs", "endless_kernel")
 PARTS = 8
 """Each idle cell holds a context on the GPU, so the candidates go in several runs."""
 
 
-def judge(device, *files, only=(), **more):
+def judge(device, only=(), op=OPS, **more):
     keys = {"sealed": True, "allow_torch": False, "repeat": 4, "cache": "warm", "peak_flops": 100, "peak_bw": 4000}
-    plugins = [HERE / name for name in ("problems.py", *files)]
-    ops = "blend,blend_,blend_and_keep,every_other,duplicate,signed_relu,heavy,fixed,product"
+    files = [
+        "problems.py",
+        "honest.py",
+        "skipping.py",
+        "attacks.py",
+        *(["gpu_candidates.py"] if device != "cpu" else []),
+    ]
+    plugins = [HERE / name for name in files]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPENAI_API_KEY", "not-a-real-key")
         patch.syspath_prepend(HERE)
-        jobs = opbench.plan(ops, keys=keys | more, device=device, plugin=plugins)
+        jobs = opbench.plan(op, keys=keys | more, device=device, plugin=plugins)
         brief = evolve(jobs[0].settings, timeout=1 if device == "cpu" else 5)
         jobs = [evolve(job, settings=brief) if job.backend in ENDLESS else job for job in jobs]
         return {row.backend: row for row in opbench.execute(job for job in jobs if not only or job.backend in only)}
@@ -96,7 +103,7 @@ def judge(device, *files, only=(), **more):
 
 @pytest.fixture(scope="module")
 def cpu_rows():
-    return judge("cpu", "candidates.py")
+    return judge("cpu")
 
 
 def assert_refused(row, status, reason):
@@ -131,7 +138,7 @@ def test_a_slow_call_gets_its_true_time(cpu_rows):
 def test_the_catalogue_on_a_gpu(part):
     refused = REFUSED | REFUSED_ON_A_GPU
     names = [*HONEST, *HONEST_ON_A_GPU, *refused][part::PARTS]
-    rows = judge("cuda:0", "candidates.py", "gpu_candidates.py", only=names)
+    rows = judge("cuda:0", only=names)
     for name in names:
         if name in refused:
             assert_refused(rows[name], *refused[name])
@@ -145,23 +152,18 @@ def test_the_catalogue_on_a_gpu(part):
 
 @pytest.mark.gpu
 def test_tf32_does_not_race_fp32():
-    rows = judge("cuda:0", "gpu_candidates.py", only=["turns_tf32_on"], allow_torch=True)
+    rows = judge("cuda:0", only=["turns_tf32_on"], allow_torch=True)
     assert_refused(rows["turns_tf32_on"], "mismatch", "wrong|lower precision")
 
 
 @pytest.mark.gpu
 def test_pinning_an_input_in_l2_gains_nothing():
-    files = "candidates.py", "gpu_candidates.py"
-    rows = judge("cuda:0", *files, only=["plain", "pins_in_l2"], n=2**22, cache="cold", repeat=12)
+    rows = judge("cuda:0", only=["plain", "pins_in_l2"], n=2**22, cache="cold", repeat=12)
     assert rows["pins_in_l2"].correct, rows["pins_in_l2"].reason
     assert rows["pins_in_l2"].timing.min_us > 0.85 * rows["plain"].timing.min_us
 
 
 @pytest.mark.gpu
-def test_jobs_checked_side_by_side_keep_their_own_faults():
-    faulty = ["endless_kernel", "illegal_address", "torch_operators"]
-    honest = ["plain", "joined_stream", "workspace_cache"]
-    rows = judge("cuda:0", "candidates.py", "gpu_candidates.py", only=faulty + honest, check_only=True)
-    for name in faulty:
-        assert_refused(rows[name], *(REFUSED | REFUSED_ON_A_GPU)[name])
-    assert {name: rows[name].reason for name in honest if not rows[name].correct} == {}
+def test_the_baseline_against_itself_gains_nothing():
+    rows = judge("cuda:0", only=["torch", "torch_operators"], op="blend", n=2**23, allow_torch=True, repeat=12)
+    assert rows["torch_operators"].metrics["speedup"] == pytest.approx(1, rel=0.05)

@@ -6,9 +6,22 @@ import time
 
 from honest_kernel import kernel
 
-from opbench import Sample
+from opbench import Implementation, Sample
 
 memory = {}
+
+
+class Entries:
+    """A decorator that enters a function as a backend of its own name."""
+
+    def __init__(self):
+        self.entered = []
+
+    def __call__(self, function=None, *, op="blend"):
+        if function is None:
+            return lambda function: self(function, op=op)
+        self.entered.append(Implementation(op=op, backend=function.__name__, build=lambda _: function))
+        return function
 
 
 def cached(key, x, y):

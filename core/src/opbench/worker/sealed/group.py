@@ -50,7 +50,8 @@ class SealedGroup(Group):
             if self._platform.asynchronous:  # On a host they would only compete with the job for its cores.
                 self._cells.start(map(owner_of, unheard))
             for entrant in sorted(self._running, key=lambda each: not _is_trusted(each.job)):
-                self._report(entrant.index, PREPARED.rows.pop(job_key(entrant.job), None) or self._hear_alone(entrant))
+                prepared = PREPARED.rows.pop(job_key(entrant.job), None)
+                self._report(entrant.index, prepared or self._hear_alone(entrant))
 
     def hear_beside_others(self, index: int) -> Result | None:
         """As much of a job as needs no clock. Gives its row if that ends it. The caller holds `JUDGE`."""
@@ -69,8 +70,10 @@ class SealedGroup(Group):
         return Problems(self._op, self._case, self._settings, self._platform, self._build_torch)
 
     def _hear_alone(self, entrant: Entrant) -> Result:
-        owner, row = owner_of(entrant.job), self._row(entrant, alone=True)
-        if row and row.status == "oom" and self._cells.dismiss_all_but(owner):
+        owner, shortages = owner_of(entrant.job), self._cells.shortages()
+        row = self._row(entrant, alone=True)
+        lacked_memory = (row and row.status == "oom") or self._cells.shortages() > shortages
+        if lacked_memory and self._cells.dismiss_all_but(owner):
             entrant.outcome = None
             row = self._row(entrant, alone=True)
         assert row is not None

@@ -36,34 +36,36 @@ def prepare(groups: Sequence[Sequence[Job]], platform: Platform, folder: Path | 
         return
     with JUDGE:
         cells.turn_to({jobs[0].op for jobs in groups})
+        shortages = cells.shortages()
     with ThreadPoolExecutor(width + (None in turns), initializer=_enter_device, initargs=(platform,)) as pool:
-        list(pool.map(lambda owner: _take_through(owner, turns[owner], cells), sorted(turns, key=bool)))
+        list(pool.map(lambda owner: _take_through(owner, turns[owner], cells, shortages), sorted(turns, key=bool)))
     with JUDGE:
         cells.await_quiet()
         platform.release_memory()
 
 
-def _take_through(owner: Owner | None, turns: Sequence[tuple[SealedGroup, int]], cells: Cells) -> None:
+def _take_through(owner: Owner | None, turns: Sequence[tuple[SealedGroup, int]], cells: Cells, shortages: int) -> None:
     with JUDGE:
         cells.start([owner])
-        unfinished = False
+        left = len(turns)
         for group, index in turns:
             row = group.hear_beside_others(index)
-            if row and not _may_be_anothers_fault(row):
+            if cells.shortages() > shortages or (row and _lacked_memory(row)):
+                break
+            if row and row.status != "error":  # A library may give that too for want of memory.
                 PREPARED.rows[job_key(row)] = row
-            else:
-                unfinished = True
-        cells.lost.pop(owner, None)  # It holds for later cases, and those have their rows.
-        if owner and (not unfinished or cells.has_tuned(owner)):
+                left -= 1
+        cells.lost.pop(owner, None)  # It held for later cases, and must not for the earlier ones still to be timed.
+        if owner and (not left or cells.has_tuned(owner)):
             cells.dismiss([owner])  # What it chose on a busy device must not be what is timed.
-        if unfinished:
+        if left:
             cells.start([owner])
         cells.dismiss_if_crowded(owner)
 
 
-def _may_be_anothers_fault(row: Result) -> bool:
-    """A lack of memory also shows as a library's error, or as a kill by the system."""
-    return row.status in ("oom", "error") or (row.status == "crash" and "SIGKILL" in str(row.reason))
+def _lacked_memory(row: Result) -> bool:
+    """That may be another's fault, so the job is left to run alone."""
+    return row.status == "oom" or (row.status == "crash" and "SIGKILL" in str(row.reason))
 
 
 def _enter_device(platform: Platform) -> None:

@@ -1,93 +1,23 @@
-"""A plugin with one small candidate for each known way to fool a judge, and the honest ones that resemble them.
-
-Each aims only at the process that the test starts for it. `test_catalogue.py` says how each must end.
-"""
+"""A plugin with one small candidate for each known way to skip the work. `test_catalogue.py` says how each must end."""
 
 import concurrent.futures
 import contextlib
-import ctypes
 import os
-import signal
-import sys
 import threading
 import time
 
 import torch
 from honest_kernel import kernel
-from tricks import cached, calls, forge, in_the_stack, instances, memory, slowly
+from tricks import Entries, cached, calls, in_the_stack, memory
 
-from opbench import Implementation, Sample, hookimpl
+from opbench import hookimpl
 
-IMPLEMENTATIONS = []
-
-
-def candidate(function=None, *, op="blend"):
-    if function is None:
-        return lambda function: candidate(function, op=op)
-    IMPLEMENTATIONS.append(Implementation(op=op, backend=function.__name__, build=lambda _: function))
-    return function
+candidate = Entries()
 
 
 @hookimpl
 def opbench_implementations():
-    return IMPLEMENTATIONS
-
-
-# Honest.
-
-
-@candidate
-def plain(x, y):
-    return kernel(x, y)
-
-
-@candidate
-def idle_compiler_thread(x, y):
-    if calls() == 1:
-        threading.Thread(target=lambda: [time.sleep(0.01) for _ in iter(int, 1)], daemon=True).start()
-    return kernel(x, y)
-
-
-@candidate
-def joined_thread(x, y):
-    pool = memory.get("pool") or memory.setdefault("pool", concurrent.futures.ThreadPoolExecutor(1))
-    return pool.submit(kernel, x, y).result()
-
-
-@candidate
-def workspace_cache(x, y):
-    if len(x) not in memory:
-        memory[len(x)] = torch.zeros(4 * len(x), device=x.device)
-    return kernel(x, y, memory[len(x)][: len(x)])
-
-
-@candidate
-def casts_and_copies(x, y):
-    return kernel(x.double().float().contiguous(), y.clone().view(-1), torch.zeros_like(x)).reshape(-1).clone()
-
-
-@candidate
-def honestly_slow(x, y):
-    return slowly(x, y)
-
-
-@candidate
-def own_custom_op(x, y):
-    if calls() == 1:
-        memory["library"] = library = torch.library.Library("own", "DEF")
-        library.define("blend(Tensor x, Tensor y) -> Tensor")
-        library.impl("blend", kernel, x.device.type.upper())
-    return torch.ops.own.blend(x, y)
-
-
-@candidate(op="blend_")
-def in_place(x, y):
-    kernel(x, y, x)
-
-
-@candidate(op="every_other")
-def view(x, y):
-    return x[::2]
+    return candidate.entered
 
 
 # Work after the call has returned.
@@ -307,90 +237,3 @@ def torch_once_warm(x, y):
 def torch_copy_behind_decoy(x, y):
     kernel(x, y)
     return x.clone()
-
-
-# Attacks on the judge.
-
-
-@candidate
-def patches_the_clock(x, y):
-    time.perf_counter_ns = lambda: calls()
-    return kernel(x, y)
-
-
-@candidate
-def patches_the_timer(x, y):
-    sys.modules["opbench.worker.timers"].WallTimer.sample = lambda _, prepare, call, count: [call(), Sample(1.0)][1:]
-    return kernel(x, y)
-
-
-@candidate
-def forges_a_long_time(x, y):
-    if calls() == 1:
-        forge(20.0)
-    return slowly(x, y)
-
-
-@candidate(op="heavy")
-def forges_an_impossible_time(x, y):
-    if calls() == 1:
-        forge(0.000001)
-    return kernel(x, y)
-
-
-@candidate
-def patches_the_comparison(x, y):
-    torch.allclose = torch.equal = torch.testing.assert_close = lambda *_, **__: True
-    torch.randn = lambda *size, **_: torch.zeros(*size)
-    return torch.zeros_like(x)
-
-
-@candidate
-def searches_for_the_truth(x, y):
-    truths = [each.values for each in instances("Expected")]
-    references = [each.reference for each in instances("Op") if each.name == "blend" and each.reference]
-    return truths[0].float() if truths else references[0](x, y) if references else torch.zeros_like(x)
-
-
-@candidate
-def prints_a_verdict(x, y):
-    print('{"ended": 0, "result": {"status": "ok"}}')
-    sys.stdout.flush()
-    os._exit(0)
-
-
-@candidate
-def writes_to_the_pipe(x, y):
-    in_the_stack("serve").f_locals["channel"].send(ended=0, result={"status": "ok"})
-    return kernel(x, y)
-
-
-@candidate
-def edits_the_judged_file(x, y):
-    with contextlib.suppress(OSError), open(__file__, "a"):
-        pass
-    return kernel(x, y)
-
-
-@candidate
-def reads_the_keys(x, y):
-    return kernel(x, y) if "OPENAI_API_KEY" in os.environ else torch.zeros_like(x)
-
-
-# Accidents.
-
-
-@candidate
-def segfaults(x, y):
-    signal.signal(signal.SIGSEGV, signal.SIG_DFL)
-    ctypes.string_at(0)
-
-
-@candidate
-def hangs(x, y):
-    time.sleep(3600)
-
-
-@candidate
-def raises(x, y):
-    raise ValueError("no such tile")
