@@ -2,7 +2,7 @@ import pytest
 
 import opbench
 from opbench import testing
-from opbench_softcap.op import one_buffer
+from opbench_ops_softcap.op import one_buffer
 
 
 @pytest.mark.parametrize("check", testing.OP_CHECKS)
