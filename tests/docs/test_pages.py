@@ -1,60 +1,46 @@
-"""The manual's examples run, its links lead somewhere, and its tables are complete."""
+"""The manual's links lead somewhere, the commands in its prose exist, and its tables are complete."""
 
+import ast
 import re
-import shlex
-from pathlib import Path
 
 import attrs
+import click
 import pytest
 
 import opbench
 from opbench.cli.main import build
 from opbench.sweep.settings import READERS
+from support.manual import PAGES, ROOT, examples, prose, text_of
 
-ROOT = Path(__file__).parents[2]
-PAGES = sorted([*ROOT.glob("README*.md"), *(ROOT / "docs").rglob("*.md")])
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+ANY_FLAG_IS_A_KEY = ("run", "kernel")
 
 
-def commands(page):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("opbench ")]
-
-
-def prose(page):
-    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
-
-
-def anchors(page):
+def anchors(path):
+    [page] = [name for name, each in PAGES.items() if each == path.resolve()]
     titles = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", title).lower().replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("name", ["commands", "plugins", "migrating"])
-def test_the_examples_of_a_page_run(cli, tmp_path, name):
-    (tmp_path / "docs").symlink_to(ROOT / "docs")
-    page = ROOT / "docs" / f"{name}.md"
-    assert commands(page)
-    for command in commands(page):
-        outcome = cli(*command)
-        assert outcome.code in ((0, 4) if command[0] == "compare" else (0,)), (command, outcome.stderr)
-    for code in blocks(page, "python"):
-        exec(code, {})
-    for text in blocks(page, "toml") if name == "commands" else ():
-        (tmp_path / "suite.toml").write_text(text)
-        assert {job.op for job in opbench.plan(suite="suite.toml")} == {"rms_norm", "matmul"}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_exist_and_links_lead_somewhere(page):
-    assert {command[0] for command in commands(page)} <= {*build().commands, "--help"}
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
-        linked = page.parent / target if target else page
+        linked = PAGES[page].parent / target if target else PAGES[page]
         assert linked.exists(), target
         assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
+
+
+def test_commands_and_flags_in_prose_exist():
+    root = build()
+    mentions = [each for page in PAGES for each in re.findall(r"`opbench\s([a-z][^`]*)`", prose(page))]
+    assert mentions
+    for mention in mentions:
+        command, words = root, mention.split()
+        while isinstance(command, click.Group) and words:
+            assert words[0] in command.commands, mention
+            command = command.commands[words.pop(0)]
+        if command.name not in ANY_FLAG_IS_A_KEY:
+            known = {flag for each in command.params for flag in each.opts}
+            assert {word for word in words if word.startswith("--")} <= known, mention
 
 
 @pytest.mark.parametrize(
@@ -70,5 +56,16 @@ def test_commands_exist_and_links_lead_somewhere(page):
     ],
 )
 def test_every_name_is_in_its_page(page, names):
-    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    text = text_of(page)
     assert [name for name in names if not re.search(rf"`{name}\b", text)] == []
+
+
+def statements(texts):
+    nodes = [node for text in texts for node in ast.parse(text).body]
+    return sorted(ast.unparse(node) for node in nodes if not isinstance(node, ast.Expr))
+
+
+def test_the_tutorials_blocks_add_up_to_its_package():
+    files = (ROOT / "docs/examples/opbench-softcap").rglob("*.py")
+    shown = [each.text for each in examples("tutorial") if each.language == "python"]
+    assert statements(shown) == statements(path.read_text(encoding="utf-8") for path in files)

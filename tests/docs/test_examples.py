@@ -1,0 +1,155 @@
+"""Every example in the manual runs as written and in its page's order, unless `DEPARTURES` says why it cannot."""
+
+import json
+import re
+import shlex
+import shutil
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import pytest
+
+import opbench
+from opbench.cli.main import build
+from support import user_files
+from support.manual import PAGES, ROOT, examples
+
+
+class Departure(NamedTuple):
+    """A command that does not run is still parsed, and the files that it names must exist."""
+
+    reason: str
+    runs: bool = True
+    more: str = ""
+    exits: tuple[int, ...] = (0,)
+
+
+def parsed(reason):
+    return Departure(reason, runs=False)
+
+
+def smaller(more, **rest):
+    return Departure("slow on a CPU at its own size", more=more, **rest)
+
+
+AS_WRITTEN = Departure("")
+GPU_SIZED = Departure("its backends or sizes need a GPU", more="--dry-run")
+NOISY = Departure("two runs on a shared CPU may differ", exits=(0, 1, 4))
+INSTALLS = parsed("it installs packages, as tests/install and tests/core/authoring/test_packages.py do")
+
+# The first whose pattern is found in "PAGE: EXAMPLE" applies.
+DEPARTURES = {
+    r": (pip install|make (run|dist)|pytest$)": INSTALLS,
+    r": make test": parsed("it is this suite"),
+    r": (\w+=\S+ )*python .*bench": parsed("it is a benchmark for an idle GPU"),
+    r": opbench run .*tests/bench/": GPU_SIZED,
+    r"^ops/\w+: opbench run": GPU_SIZED,
+    r"^ops/\w+: opbench report": parsed("its run needs a GPU"),
+    r"^README: opbench run rms_norm layer_norm": GPU_SIZED,
+    r"^README: opbench run matmul": smaller("--set K=64 --set N=64"),
+    r"^acceptance: opbench accept .*softsign": Departure("a shared CPU may miss its speed target", exits=(0, 1)),
+    r": opbench accept .*(--backend triton|--baseline /tmp/first)": GPU_SIZED,
+    r": opbench kernel .*\.cu --against": parsed("it needs a GPU, and is slow to compile; tests/vendor_cuda runs it"),
+    r": opbench kernel (?!.*--compile-only).*\.cu\b": Departure("running it needs a GPU", more="--compile-only"),
+    r": opbench kernel .*softmax_broken": smaller("--M=4 --N=100", exits=(1,)),
+    r": opbench kernel .*softmax\.py": smaller("--M=4 --N=100"),
+    r": opbench kernel kernelbench": smaller("--batch_size=4 --features=64"),
+    r": opbench eval docs/examples/candidates": smaller("--op aten::silu --no-held-out"),
+    r": opbench compare (base\.json mindie|baseline\.json current|runs/cache)": NOISY,
+    r"^capture: opbench run": smaller("--set repeat=1 --set warmup=0 --set cache=warm"),
+    r"^pipeline: opbench pipeline cache$": smaller("--pattern zipf --steps 4 --warmup-batches 4"),
+    r"^ascend: opbench check-npu": parsed("it needs an NPU; tests/vendor_npu runs it on a simulated one"),
+    r"^cluster: RAY_ADDRESS": parsed("it needs a cluster; tests/executor_ray starts its own"),
+    r"^generate: ": parsed("it needs a model's endpoint or an agent; tests/evaluation has scripted ones"),
+    r"^tutorial: (from|import|def) ": parsed("it is in the package that tests/core/authoring/test_packages.py runs"),
+    r"^evaluation: @triton": parsed("it is the candidate that this page's commands grade"),
+}
+
+
+def own_examples(page):
+    """A translation repeats its original's commands."""
+    original = [words_of(each.text) for each in examples("README")] if page.startswith("README.") else []
+    return [each for each in examples(page) if not original or words_of(each.text) not in original]
+
+
+def departure_of(page, example):
+    found = (each for pattern, each in DEPARTURES.items() if re.search(pattern, f"{page}: {example.text}"))
+    return next(found, AS_WRITTEN)
+
+
+def words_of(line):
+    return shlex.split(line, comments=True)
+
+
+class Reader:
+    """Follows a page in a scratch folder, which has the checkout's examples and the files that a user would bring."""
+
+    def __init__(self, cli, folder, monkeypatch):
+        self._cli, self._folder, self._monkeypatch, self._names = cli, folder, monkeypatch, {}
+        shutil.copytree(ROOT / "docs/examples", folder / "docs/examples")
+        (folder / "tests").symlink_to(ROOT / "tests")
+
+    def sh(self, line, departure):
+        words = words_of(line.replace("/tmp/", f"{self._folder}/"))
+        if not departure.runs:
+            check_without_running(words)
+        elif words[0] == "cd":
+            self._monkeypatch.chdir(self._folder / words[1])
+        else:
+            assert words[0] == "opbench", f"list this in DEPARTURES: {line}"
+            outcome = self._cli(*words[1:], *departure.more.split())
+            assert outcome.code in departure.exits, f"{line}\n{outcome.stdout}{outcome.stderr}"
+            if words[1] == "eval":  # It exits 0 for wrong candidates too.
+                rows = opbench.load(words[words.index("--out") + 1])
+                assert {row.reason for row in rows if row.candidate} == {None}, line
+
+    def python(self, text, departure):
+        code = compile(text, "example", "exec")
+        if departure.runs:
+            exec(code, self._names)
+        if departure.runs and "opbench_implementations" in text:
+            assert list(self._names["opbench_implementations"]())
+
+    def toml(self, text, _):
+        if ops := tomllib.loads(text).get("ops"):
+            Path("suite.toml").write_text(text)
+            assert {job.op for job in opbench.plan(suite="suite.toml")} == set(ops)
+
+    def json(self, text, _):
+        json.loads(text)
+
+
+def check_without_running(words):
+    while re.match(r"\w+=", words[0]):
+        words = words[1:]
+    assert [word for word in words if word.endswith((".py", ".cu", ".toml")) and not Path(word).exists()] == []
+    match words:
+        case ["opbench", *arguments]:
+            command = build()
+            while isinstance(command, click.Group):
+                command = command.commands[arguments.pop(0)]
+            command.make_context(command.name, arguments)
+        case ["make", target, *_]:
+            assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+        case ["pip", "install", *wanted] if "-e" not in wanted:
+            extras = {extra for each in re.findall(r"\[(.*?)\]", " ".join(wanted)) for extra in each.split(",")}
+            assert extras <= set(
+                tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+            )
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if own_examples(page)])
+def test_a_page_can_be_followed(cli, tmp_path, monkeypatch, page):
+    reader = Reader(cli, tmp_path, monkeypatch)
+    user_files.bring(page, tmp_path)
+    for example in own_examples(page):
+        assert example.language in ("sh", "python", "toml", "json"), f"mark output as `text`:\n{example.text}"
+        getattr(reader, example.language)(example.text, departure_of(page, example))
+
+
+def test_every_departure_is_needed():
+    lines = [f"{page}: {example.text}" for page in PAGES for example in own_examples(page)]
+    used = {next((pattern for pattern in DEPARTURES if re.search(pattern, line)), None) for line in lines}
+    assert DEPARTURES.keys() - used == set()

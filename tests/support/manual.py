@@ -1,0 +1,41 @@
+"""The pages of the manual, and the examples on them."""
+
+import re
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = {
+    path.relative_to(ROOT).with_suffix("").as_posix().removeprefix("docs/"): path
+    for path in sorted([*ROOT.glob("README*.md"), *(ROOT / "docs").rglob("*.md")])
+}
+
+_BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+
+
+class Example(NamedTuple):
+    language: str
+    text: str
+
+
+def text_of(page):
+    return PAGES[page].read_text(encoding="utf-8")
+
+
+def prose(page):
+    return _BLOCK.sub("", text_of(page))
+
+
+def examples(page):
+    """Each shell command and each other block, in order. A `text` block is output, but for its lines after `$`."""
+    found = []
+    for language, block in _BLOCK.findall(text_of(page)):
+        lines = re.sub(r" *\\\n *", " ", block).splitlines()
+        if language in ("sh", "bash"):
+            found += [Example("sh", line.strip()) for line in lines if line.strip()]
+        elif language == "text":
+            found += [Example("sh", line.removeprefix("$ ")) for line in lines if line.startswith("$ ")]
+        else:
+            found.append(Example(language, textwrap.dedent(block)))
+    return found
