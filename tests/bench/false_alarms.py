@@ -1,7 +1,10 @@
 """Runs torch's own backends through the default check on every op, dtype and pass, over many seeds."""
 
+import contextlib
+import math
 import os
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,10 +34,7 @@ def first_cases(ops, backends, device):
 
 def over_seeds(contests, seeds):
     return [
-        evolve(job, settings=evolve(job.settings, seed=seed))
-        for jobs in contests
-        for seed in range(seeds)
-        for job in jobs
+        evolve(job, settings=evolve(job.settings, seed=seed)) for jobs in contests for seed in seeds for job in jobs
     ]
 
 
@@ -44,22 +44,34 @@ def over_seeds(contests, seeds):
 @click.option("--device")
 @click.option("--seeds", default=20, show_default=True)
 @click.option("--workers", default=4, show_default=True)
-def main(backend, dataset, device, seeds, workers):
-    os.environ["OPBENCH_LOCKS"] = "off"  # Nothing is timed, so workers may share the device.
+@click.option("--seconds", default=math.inf, help="Stop after this long, and report the jobs that have ended.")
+def main(backend, dataset, device, seeds, workers, seconds):
+    # Nothing is timed, so workers may share the device. Each keeps to one core.
+    os.environ.update(OPBENCH_LOCKS="off", OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
+    started, rows = time.monotonic(), []
     ops = [op for op in opbench.catalogue().ops if (dataset in op.datasets if dataset else not op.datasets)]
     contests = first_cases(ops, backend.split(","), device)
+    shares = [over_seeds(contests[share::workers], range(seeds)) for share in range(workers)]
 
-    def run(share):
-        return opbench.execute(over_seeds(contests[share::workers], seeds), on_result=show_failure)
-
-    def show_failure(row):
+    def keep(row):
+        rows.append(row)
         if row.failed:
             print(row.status, row.op, row.backend, row.mode, row.case, row.settings.seed, row.reason[:300], flush=True)
+        if time.monotonic() - started > seconds:
+            raise TimeoutError
+
+    def run(jobs):
+        with contextlib.suppress(TimeoutError):
+            opbench.execute(jobs, on_result=keep)
 
     with ThreadPoolExecutor(workers) as pool:
-        rows = [row for rows in pool.map(run, range(workers)) for row in rows]
-    print(f"{len(ops)} ops on {rows[0].device}: {dict(Counter(row.status for row in rows))}")
-    sys.exit(opbench.exit_code(rows))
+        list(pool.map(run, shares))
+    planned = sum(map(len, shares))
+    print(
+        f"{len(rows):,} of {planned:,} jobs, of {len({row.op for row in rows})} ops, on {rows[0].device} "
+        f"in {time.monotonic() - started:.0f} s: {dict(Counter(row.status for row in rows))}"
+    )
+    sys.exit(opbench.exit_code(rows) or (3 if len(rows) < planned else 0))
 
 
 if __name__ == "__main__":

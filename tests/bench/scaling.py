@@ -1,35 +1,54 @@
-"""The parent's CPU time and memory against the job count."""
+"""The parent's CPU time and memory against the job count.
 
-import resource
-import subprocess
-import sys
+Memory is the most that Python has allocated at once during the run. The resident size would flatter a small run, which
+fits in what start-up has freed. Tracing slows the parent, so time and memory come from a run each.
+"""
+
 import tempfile
 import time
+import tracemalloc
+
+import click
 
 import opbench
 
-
-def usage():
-    own = resource.getrusage(resource.RUSAGE_SELF)
-    return own.ru_utime + own.ru_stime, own.ru_maxrss / 1024
+KEYS = {"rows": list(range(1, 11)), "cols": 8, "cache": "warm", "warmup": 0, "repeat": 20}
+PEAKS = {"peak_flops": 1, "peak_bw": 1}
 
 
-def measure(count):
-    keys = {"cols": 8, "cache": "warm", "warmup": 0, "repeat": 20, "peak_flops": 1, "peak_bw": 1}
-    opbench.run("rms_norm", keys={**keys, "rows": 1}, backend="torch", device="cpu")
-    (seconds, mebibytes), started = usage(), time.perf_counter()
+def run(count):
     with tempfile.TemporaryDirectory() as folder:
-        sweep = {**keys, "rows": list(range(1, 11)), "seed": list(range(count // 10))}
-        rows = opbench.run("rms_norm", keys=sweep, backend="torch", device="cpu", out=folder)
+        keys = {**KEYS, **PEAKS, "seed": list(range(count // 10))}
+        rows = opbench.run("rms_norm", keys=keys, backend="torch", device="cpu", out=folder)
     assert sum(row.correct for row in rows) == count
-    after, wall = usage(), time.perf_counter() - started
-    print(f"| {count:,} | {after[0] - seconds:.1f} s | {after[1] - mebibytes:.0f} MiB | {wall:.0f} s |")
+
+
+def seconds(count):
+    """Of this process's threads, and of the wall clock."""
+    cpu, wall = time.process_time(), time.perf_counter()
+    run(count)
+    return time.process_time() - cpu, time.perf_counter() - wall
+
+
+def peak_bytes(count):
+    tracemalloc.start()
+    run(count)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
+
+
+@click.command(help=__doc__)
+@click.argument("counts", nargs=-1, type=int)
+def main(counts):
+    run(10)  # Imports are no job's cost.
+    print("| jobs | parent's CPU time | a job | parent's added memory | a job | wall time |\n" + "|---:" * 6 + "|")
+    for count in counts or (1000, 10000):
+        (cpu, wall), peak = seconds(count), peak_bytes(count)
+        time_cells = f"{cpu:.1f} s | {1e3 * cpu / count:.2f} ms"
+        memory_cells = f"{peak / 2**20:.1f} MiB | {peak / 2**10 / count:.1f} KiB"
+        print(f"| {count:,} | {time_cells} | {memory_cells} | {wall:.0f} s |", flush=True)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        measure(int(sys.argv[1]))
-    else:
-        print("| jobs | parent's CPU time | parent's added memory | wall time |\n|---:|---:|---:|---:|", flush=True)
-        for jobs in (1000, 10000):
-            subprocess.run([sys.executable, __file__, str(jobs)], check=True)
+    main()

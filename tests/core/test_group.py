@@ -6,7 +6,7 @@ import pytest
 import torch
 from attrs import evolve
 
-from opbench import Check, Expected, Implementation, Op, Unsupported
+from opbench import Check, Expected, Implementation, Op, Unsupported, check_close
 from support.running import run_here
 
 
@@ -232,3 +232,43 @@ def test_real_inputs_are_replayed_and_results_are_saved_under_their_hash(tmp_pat
         assert torch.load(tmp_path / part["path"])["output"].unique().tolist() == [6]
     torch.save({"x": torch.ones(2)}, tmp_path / "real.pt")
     assert "this case needs torch.float32 [8, 33]" in row(DOUBLE, lambda x: x, inputs=str(tmp_path / "real.pt")).reason
+
+
+def total(dtype, reference=lambda x: x.sum().item()):
+    return Op(name="total", dtypes=dtype, inputs=lambda case: {"x": case.randn(4096)}, reference=reference)
+
+
+@pytest.mark.parametrize("dtype", ["fp64", "fp32", "fp16", "bf16"])
+def test_an_honest_python_float_passes_at_any_dtype(dtype):
+    backends = {"torch": None, "reversed": lambda x: x.flip(0).cumsum(0)[-1].item()}
+    for seed in range(10):
+        assert [each.reason for each in run_here(total(dtype), backends, seed=seed).values()] == [None, None]
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("fp64", 1e-8), ("fp32", 2e-3), ("fp16", 0.03), ("bf16", 0.2)])
+def test_a_python_float_is_held_to_the_cases_dtype(dtype, error):
+    def kernel(x):
+        return x.double().sum().item() * (1 + error)
+
+    assert row(total(dtype), kernel).status == "mismatch"
+    assert row(total(dtype), kernel, rtol=2 * error).correct
+
+
+@pytest.mark.parametrize("reference", [lambda x: x.float().sum().item(), lambda x: float(len(x))])
+def test_a_python_float_that_the_reference_does_not_round_keeps_its_precision(reference):
+    assert row(total("bf16", reference), lambda x: 1.002 * reference(x)).status == "mismatch"
+
+
+@pytest.mark.parametrize("wrong", [float("nan"), float("inf"), None, "1.0", 1j, torch.ones(())])
+def test_only_a_near_number_passes_for_a_python_float(wrong):
+    assert row(total("fp32"), lambda x: wrong).status == "mismatch"
+
+
+def test_a_python_complex_number_may_be_rounded():
+    assert row(total("complex64"), lambda x: x.flip(0).sum().item()).correct
+    assert row(total("complex64"), lambda x: x.sum().conj().item()).status == "mismatch"
+
+
+def test_check_close_holds_a_python_float_to_a_given_tolerance():
+    assert [check_close(1.01, 1.0, rtol=rtol).passed for rtol in (None, 0.005, 0.02)] == [False, False, True]
+    assert not check_close(1 + 1e-9, 1.0, atol=0).passed

@@ -17,6 +17,7 @@ from opbench.analysis.derive import with_flat_series, with_metrics
 from opbench.runner.peaks import environment_with_peaks
 from opbench.store.peaks import store_peaks
 from opbench.worker.calibration import attainable
+from support import results
 from support.running import QUICK
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/scale.py"
@@ -203,3 +204,25 @@ def test_the_table_holds_apart_rows_that_differ_in_a_setting():
 def test_a_dtype_that_torch_emulates_gets_the_peak_of_the_units_that_can_do_its_work():
     assert attainable({"bf16": 1, "int8": 2, "fp32": 9, "fp64": 4}) == {"bf16": 9, "int8": 9, "fp32": 9, "fp64": 4}
     assert attainable({"bf16": 800, "int8": 870, "fp8": 1500}) == {"bf16": 800, "int8": 1500, "fp8": 1500}
+
+
+def test_doctor_gives_each_reason_once(cli):
+    absent = opbench.catalogue().absent_platforms
+    shown = cli("doctor", "--device=cpu").stdout
+    assert all(name in shown and shown.count(f": {reason}\n") == 1 for name, reason in absent.items())
+
+
+def test_a_run_folder_may_be_under_the_home_folder(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert cli("run", "rms_norm", "--backend=torch", "--device=cpu", "--check_only", "--out=~/typed").code == 0
+    device = opbench.catalogue().devices[-1:]
+    opbench.run("rms_norm", backend="torch", device=device, keys={"check_only": True}, out="~/called")
+    assert opbench.load(tmp_path / "home/typed")
+    assert opbench.load(tmp_path / "home/called")
+    assert not (tmp_path / "~").exists()
+
+
+def test_a_comparison_warns_of_other_inputs(tmp_path):
+    before = results.write_run(tmp_path / "before", [results.row()])
+    after = results.write_run(tmp_path / "after", [results.row(settings={"inputs": "real.pt"}, time=None)])
+    assert "the inputs differ" in opbench.to_json(opbench.compare(before, after))

@@ -1,6 +1,5 @@
 """The exceptions that mean something to opbench. Any other one is a fault."""
 
-import difflib
 from collections.abc import Iterable
 
 _MOST_CHOICES_LISTED = 12
@@ -21,6 +20,8 @@ class BadInput(OpbenchError, ValueError):
     @classmethod
     def unknown(cls, kind: str, name: object, choices: Iterable[object]) -> "BadInput":
         """The error for a name that is not among `choices`, pointing at the nearest."""
+        import difflib  # Not needed for `--help`.
+
         known = {str(choice).lower(): str(choice) for choice in choices}
         message = f"unknown {kind} {quoted(name)}"
         if not known:

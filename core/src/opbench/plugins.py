@@ -26,9 +26,8 @@ class Loaded(NamedTuple):
     supplied: dict[str, list[Any]]
     error: str | None = None
 
-    @property
-    def owner(self) -> str:
-        """The plugin as messages name it."""
+    def __str__(self) -> str:
+        """The plugin as messages name it. Slow, since it parses the package's metadata."""
         distribution = self.entry_point.dist
         return f"{self.name} ({distribution.name})" if distribution else self.name
 
@@ -61,12 +60,12 @@ def load_group(group: str, *kinds: str) -> tuple[Loaded, ...]:
 def extensions(kind: str) -> dict[str, Any]:
     """The installed `metrics`, `reporters`, `loaders`, `importers` or `executors`, by name."""
     found: dict[str, Any] = {}
-    owners: dict[str, str] = {}
+    owners: dict[object, object] = {}
     for plugin in load_group(kind):
         if plugin.error:
-            warn_broken(plugin.owner, plugin.error)
+            warn_broken(plugin, plugin.error)
         for item in plugin.supplied.get(kind, ()):
-            claim(owners, item.name, plugin.owner, f"{kind.removesuffix('s')} {item.name!r}")
+            claim(owners, item.name, plugin, f"{kind.removesuffix('s')} {item.name!r}")
             found[item.name] = item
     return found
 
@@ -79,7 +78,7 @@ def extension(kind: str, name: str) -> Any:
     return known[name]
 
 
-def claim(owners: dict[Any, str], key: object, owner: str, what: str) -> None:
+def claim(owners: dict[object, object], key: object, owner: object, what: str) -> None:
     """Records who supplies `key`, and refuses a second supplier."""
     if key in owners:
         raise BadInput(f"two plugins supply the {what}: {owners[key]} and {owner}; remove one")
@@ -99,7 +98,7 @@ def plugin_info(plugin: Loaded) -> PluginInfo:
     )
 
 
-def warn_broken(owner: str, error: str) -> None:
+def warn_broken(owner: object, error: str) -> None:
     from opbench.logs import log  # structlog takes a third of the time allowed for `--help`.
 
     log.warning(f"the plugin {owner} failed to load: {error}")

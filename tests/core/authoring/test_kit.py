@@ -124,7 +124,8 @@ def rms_norm(x, weight, eps):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_fixture_checks_and_times_a_kernel_and_leaves_torch_as_it_was(opbench_kernel, device):
+def test_the_fixture_checks_and_times_a_kernel_and_leaves_torch_as_it_was(opbench_kernel, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     row = opbench_kernel(rms_norm, "rms_norm", rows=5, cols=33, dtype="float32", **QUICK | {"device": device})
     assert (row.correct, row.case["cols"], len(row.timing.samples_us), "speedup" in row.metrics) == (True, 33, 6, True)
     assert (torch.is_grad_enabled(), torch.backends.cudnn.allow_tf32) == (True, True)

@@ -68,9 +68,10 @@ def _suite(captured: "Capture", path: Path, steps: int) -> str:
         # In a suite a list is an axis, so a list that is one value goes inside another.
         keys = {name: [value] if isinstance(value, list) else value for name, value in each.case.items()}
         saved = {"bench.inputs": _save(each, path)} if each.inputs else {}
+        pass_key = "modes" if "mode" in keys else "mode"
         for mode, count in each.calls.items():
             ops.setdefault(each.op, []).append(
-                {**keys, "mode": mode, "bench.calls": round(count / steps) or 1, **saved}
+                {**keys, pass_key: mode, "bench.calls": round(count / steps) or 1, **saved}
             )
     if path.suffix.lower() == ".json":
         return json.dumps({"ops": ops}, indent=2) + "\n"

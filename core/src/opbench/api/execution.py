@@ -1,6 +1,7 @@
 """From jobs to results."""
 
 import contextlib
+import os
 from collections import defaultdict
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -45,7 +46,8 @@ def execute(
     if out is None and (resume or retried or any(job.settings.save for job in planned.values())):
         raise BadInput("resuming, retrying and `save` need a run folder: give `out`")
     with contextlib.ExitStack() as stack:
-        writer = None if out is None else stack.enter_context(RunWriter(Path(out), resume=resume or bool(retried)))
+        folder = None if out is None else Path(os.path.expanduser(out))
+        writer = None if folder is None else stack.enter_context(RunWriter(folder, resume=resume or bool(retried)))
         earlier = {job_key(row): row for row in writer.earlier} if writer else {}
         rows = {
             key: row for key, row in earlier.items() if key in planned and retried.isdisjoint((row.status, *row.flags))

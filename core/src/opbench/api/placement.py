@@ -6,13 +6,12 @@ from opbench import plugins
 from opbench.api.planning import Names
 from opbench.model.catalogue import Catalogue
 from opbench.model.device import Device
-from opbench.sweep.devices import choose_devices
-from opbench.sweep.request import names
+from opbench.sweep.devices import choose_devices, device_names
 
 
-def devices_of(executor: str, device: Names = None) -> Sequence[str] | Sequence[Device]:
+def devices_of(executor: str, device: Names | Sequence[Device] = None) -> Sequence[str | Device]:
     """What to give `plan` as its `device`, for jobs that `executor` will run."""
     find = plugins.extension("executors", executor).devices
     if find is None:
-        return names(device)
-    return [each for model in choose_devices(Catalogue(devices=tuple(find())), names(device)) for each in model]
+        return device_names(device)
+    return [each for model in choose_devices(Catalogue(devices=tuple(find())), device_names(device)) for each in model]

@@ -13,6 +13,7 @@ from opbench.model.catalogue import Catalogue, OpInfo
 from opbench.model.codec import from_data
 from opbench.model.device import Device
 from opbench.model.job import Job, Source
+from opbench.model.keys import hashable
 from opbench.runner.client import Worker
 from opbench.sweep.devices import choose_devices, device_names
 from opbench.sweep.expansion import expand
@@ -43,7 +44,7 @@ def plan(
     config: Mapping[str, Any] | None = None,
     backend: Names = None,
     mode: Names = None,
-    device: Names | Sequence[Device] = None,
+    device: Names | Sequence[str | Device] = None,
     preset: Names = None,
     dataset: Names = None,
     suite: Paths = None,
@@ -71,7 +72,9 @@ def plan(
             requests.append(Request(entries=tuple(entries or (Entry(op=op.name) for op in _usual_ops(found)))))
         requests = [_overridden(request, shared, chosen) for request in requests]
         blocks = select(requests, overrides, found, choose_devices(found, device_names(device)))
-        return expand(blocks, lambda op, cases: _resolve(worker, op, cases))
+        jobs = expand(blocks, lambda op, cases: _resolve(worker, op, cases))
+        _vet_inputs(worker, jobs)
+    return jobs
 
 
 def plugin_sources(files: Paths) -> list[Source]:
@@ -125,6 +128,13 @@ def _usual_ops(found: Catalogue) -> list[OpInfo]:
     if usual := supplied or [op for op in found.ops if not op.datasets]:
         return usual
     raise Unsupported("no ops are installed: install an op pack, or give a file with --plugin")
+
+
+def _vet_inputs(worker: Worker, jobs: Sequence[Job]) -> None:
+    """A file of `inputs` that does not fit its case is bad input, and not a backend's failure."""
+    replaying = (job for job in jobs if job.settings.inputs and not job.unsupported)
+    for job in {(job.op, hashable(job.case), job.settings.inputs): job for job in replaying}.values():
+        worker.ask("vet_inputs", job=job)
 
 
 def _resolve(worker: Worker, op: OpInfo, cases: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import click
 
-from opbench.cli.options import plugin_option
-from opbench.cli.reading_options import PATH
+from opbench.cli.options import PATH, plugin_option
 from opbench.errors import BadInput, OpbenchError, Unsupported
 
 

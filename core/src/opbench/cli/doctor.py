@@ -76,10 +76,18 @@ def _show(
     for each in devices:
         _show_device(**each)
     for kind, reasons in (("platform", absent_platforms), ("backend", absent_backends)):
-        for name, reason in reasons.items():
-            click.echo(f"no {name} {kind}: {reason}")
+        _show_absent(kind, reasons)
     for name, reason in broken_plugins.items():
         click.secho(f"the plugin {name} failed to load: {reason}", fg="red")
+
+
+def _show_absent(kind: str, reasons: dict[str, str]) -> None:
+    sharing: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        sharing.setdefault(reason, []).append(name)
+    if sharing:
+        click.secho(f"{kind}s that are absent", bold=True)
+        click.echo("".join(f"  {', '.join(names)}: {reason}\n" for reason, names in sharing.items()))
 
 
 def _show_device(

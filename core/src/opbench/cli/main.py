@@ -30,12 +30,12 @@ def build() -> click.Group:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     click.version_option(package_name="opbench-core", prog_name="opbench")(root)
-    owners: dict[object, str] = {}
+    owners: dict[object, object] = {}
     for plugin in plugins.load_group("commands"):
         if plugin.error:
-            plugins.warn_broken(plugin.owner, plugin.error)
+            plugins.warn_broken(plugin, plugin.error)
         for command in plugin.supplied.get("commands", ()):
-            _add(root, command, plugin.owner, owners, "opbench")
+            _add(root, command, plugin, owners, "opbench")
     return root
 
 
@@ -61,7 +61,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sys.exit(code or 0)
 
 
-def _add(group: click.Group, command: click.Command, owner: str, owners: dict[object, str], path: str) -> None:
+def _add(
+    group: click.Group, command: click.Command, owner: plugins.Loaded, owners: dict[object, object], path: str
+) -> None:
     """Groups of one name merge, so that several plugins can add to `opbench new`."""
     path = f"{path} {command.name}"
     existing = group.commands.get(command.name or "")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from opbench.cli.reading_options import PATH
+from opbench.cli.options import PATH
 from opbench.errors import BadInput, quoted
 
 _NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")

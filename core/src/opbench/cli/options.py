@@ -1,5 +1,6 @@
 """The flags that every command which runs kernels takes."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,6 +8,22 @@ from typing import Any, TypeVar
 import click
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+class _UserPath(click.Path):
+    """Expands `~`, as a shell does not in `--out=~/x`, and refuses a path that cannot even be looked at."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        path = Path(os.path.expanduser(value))
+        try:
+            path.exists()
+        except OSError as error:
+            self.fail(f"cannot use {path}: {error.strerror}", param, ctx)
+        super().convert(path, param, ctx)
+        return path
+
+
+PATH = _UserPath()
 
 device_option = click.option(
     "--device",
@@ -19,7 +36,7 @@ device_option = click.option(
 plugin_option = click.option(
     "--plugin",
     multiple=True,
-    type=click.Path(path_type=Path),
+    type=PATH,
     metavar="FILE",
     help="A Python file with ops or backends.",
 )
@@ -43,7 +60,7 @@ def run_options(command: Command) -> Command:
             "--out",
             "--report-dir",
             "out",
-            type=click.Path(path_type=Path),
+            type=PATH,
             metavar="DIR",
             help="The run folder to write.",
         ),

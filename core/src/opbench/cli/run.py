@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from opbench.cli.options import json_option, run_options
+from opbench.cli.options import PATH, json_option, run_options
 from opbench.cli.run_arguments import normalise
 from opbench.errors import BadInput
 
@@ -31,16 +30,12 @@ class _Run(click.Command):
 @click.option("--mode", multiple=True, metavar="fwd,bwd,fwd_bwd", help="The passes; fwd by default.")
 @click.option("--preset", multiple=True, metavar="NAME", help="A named sweep, such as smoke or standard.")
 @click.option("--dataset", multiple=True, metavar="NAME", help="Every op of a dataset.")
-@click.option(
-    "--suite", multiple=True, type=click.Path(path_type=Path), metavar="FILE", help="A sweep in TOML, YAML or JSON."
-)
+@click.option("--suite", multiple=True, type=PATH, metavar="FILE", help="A sweep in TOML, YAML or JSON.")
 @click.option(
     "--op", "--operator", "mappings", multiple=True, metavar="MAP", help="Ops and their keys: {fa: {num_heads: 16}}."
 )
 @click.option("--config", multiple=True, metavar="MAP", help="Keys for every op: {seqlen: [4096, 8192]}.")
-@click.option(
-    "--like", type=click.Path(path_type=Path), metavar="BASELINE", help="Repeat the jobs of a baseline or run."
-)
+@click.option("--like", type=PATH, metavar="BASELINE", help="Repeat the jobs of a baseline or run.")
 @run_options
 @click.option("--resume", is_flag=True, help="Run only the jobs that have no row in --out.")
 @click.option("--retry", multiple=True, metavar="STATUS_OR_FLAG,...", help="Resume, and rerun the rows that ended so.")
@@ -113,6 +108,8 @@ def _plan(
     like: Path | None,
     **choices: Any,
 ) -> list[Job]:
+    import difflib
+
     from opbench.api.placement import devices_of
     from opbench.api.planning import plan
     from opbench.sweep.syntax import parse_keys, parse_mapping

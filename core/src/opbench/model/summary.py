@@ -40,6 +40,14 @@ def with_samples(timing: Timing, rounds: Sequence[Sequence[float]]) -> Timing:
     )
 
 
+def is_precise(timing: Timing) -> bool:
+    """Whether its interval, which covers the spread between rounds, is as narrow as sampling aims for."""
+    if timing.median_us is None or timing.ci_low_us is None or timing.ci_high_us is None:
+        return False
+    half_width = round((timing.ci_high_us - timing.ci_low_us) / 2, _NANOSECOND_DIGITS)
+    return half_width <= max(PRECISION * timing.median_us, timing.tick_us or 0)
+
+
 def sample_flags(samples: Sequence[float], tick: float) -> tuple[str, ...]:
     """What the samples of one process, in the order taken, say about their own median."""
     found = {

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
@@ -20,6 +21,7 @@ _READ_AT_IMPORT = ("TORCH", "PYTORCH", "OMP_", "MKL_", "OPENBLAS_", "LD_", "PYTH
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
 _FIXED = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "PYTHONUNBUFFERED": "1"}
 _EXIT_WAIT_SECONDS = 30
+_LONGEST_WAIT_SECONDS = 1e6
 
 
 class Died(Exception):
@@ -48,6 +50,9 @@ class Child:
         with theirs, leash:
             _server.request_child([leash.fileno(), theirs.fileno(), sys.__stderr__.fileno() if sys.__stderr__ else 2])
         self._channel = Channel(ours.detach())
+        self._poll = select.poll()
+        for end in (self._channel, self._leash):
+            self._poll.register(end, select.POLLIN)
         variables = {**(os.environ if environment is None else environment), **_FIXED}
         self.send(entry=entry, spawn=spawn, cwd=os.getcwd(), environment=variables, path=_search_path())
 
@@ -63,7 +68,7 @@ class Child:
 
     def receive(self, timeout: float | None = None) -> dict[str, Any]:
         """The next message. Raises `Died` or `TimeoutError`."""
-        ready = wait([self._channel.fileno(), self._leash], None if timeout is None else min(timeout, 1e6))
+        ready = dict(self._poll.poll(None if timeout is None else 1e3 * min(max(timeout, 0), _LONGEST_WAIT_SECONDS)))
         if not ready:
             raise TimeoutError
         if self._channel.fileno() in ready:

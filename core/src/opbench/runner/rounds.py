@@ -1,12 +1,12 @@
 """Repeats groups in fresh workers, so that intervals cover what differs from process to process."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from attrs import evolve
 
 from opbench.model.job import Job
 from opbench.model.result import Result
-from opbench.model.summary import with_samples
+from opbench.model.summary import is_precise, with_samples
 from opbench.runner.lane import Lane
 
 
@@ -33,14 +33,20 @@ def merge_rounds(rounds: Sequence[Result]) -> Result:
         return last
     throttle = [each.throttle for each in timings if each.throttle is not None]
     timing = evolve(
-        timings[0],
+        with_samples(timings[0], [each.samples_us for each in timings]),
         clock_end_mhz=timings[-1].clock_end_mhz,
         throttle=tuple(sorted({reason for each in throttle for reason in each})) if throttle else None,
-        flags=tuple(dict.fromkeys(flag for each in timings for flag in each.flags)),
     )
+    noisy = not is_precise(timing)
     return evolve(
         first,
         time=last.time,
-        flags=tuple(dict.fromkeys(flag for row in rounds for flag in row.flags)),
-        timing=with_samples(timing, [each.samples_us for each in timings]),
+        flags=_merged_flags((row.flags for row in rounds), noisy=noisy),
+        timing=evolve(timing, flags=_merged_flags((each.flags for each in timings), noisy=noisy)),
     )
+
+
+def _merged_flags(rounds: Iterable[tuple[str, ...]], *, noisy: bool) -> tuple[str, ...]:
+    """Those of any round, but `noisy` is the merged interval's: steady rounds may disagree with each other."""
+    others = dict.fromkeys(flag for flags in rounds for flag in flags if flag != "noisy")
+    return ("noisy", *others) if noisy else tuple(others)

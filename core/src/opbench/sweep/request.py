@@ -6,6 +6,7 @@ from typing import Any
 from attrs import field, frozen
 
 from opbench.errors import BadInput, quoted
+from opbench.model.settings import MODES
 
 _SELECTORS = {"backend": "backends", "backends": "backends", "mode": "modes", "modes": "modes", "preset": "presets"}
 
@@ -55,6 +56,13 @@ def entries_of(ops: Mapping[str, Any]) -> tuple[Entry, ...]:
 
 def split_choices(template: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, tuple[str, ...]]]:
     """A template's keys, apart from its choices of backend, mode and preset."""
-    keys = {str(key): value for key, value in template.items() if str(key).lower() not in _SELECTORS}
+    keys = {str(key): value for key, value in template.items() if not _is_choice(str(key).lower(), value)}
     choices = {_SELECTORS[str(key).lower()]: names(value) for key, value in template.items() if str(key) not in keys}
     return keys, choices
+
+
+def _is_choice(key: str, value: Any) -> bool:
+    """Ops have parameters called `mode` too, as padding does, so that key means the pass only if it names one."""
+    if key == "mode":
+        return all(name.lower() in MODES for name in names(value))
+    return key in _SELECTORS

@@ -12,7 +12,7 @@ from opbench.model.device import Device
 from opbench.model.settings import MODES, Mode
 from opbench.sweep import values
 from opbench.sweep.grid import Grid, Key, known_keys, meaning, parts
-from opbench.sweep.request import Entry, Request
+from opbench.sweep.request import Entry, Request, names
 
 MOST_JOBS = 1_000_000
 
@@ -45,9 +45,12 @@ def select(
     """The requests' blocks. `overrides` win over an entry's keys, which win over its request's."""
     chosen = [(request, entry, catalogue.op(entry.op)) for request in requests for entry in request.entries]
     ops = list({op.name: op for _, _, op in chosen}.values())
-    _refuse_unknown_keys([*(key for request in requests for key in request.keys), *overrides], ops)
+    for keys in (*(request.keys for request in requests), overrides):
+        _refuse_mistyped_pass(keys, ops)
+        _refuse_unknown_keys(keys, ops)
     blocks = []
     for request, entry, op in chosen:
+        _refuse_mistyped_pass(entry.keys, [op])
         shared, forced = (Grid.of(op, _known_to(op, keys)) for keys in (request.keys, overrides))
         given = shared.under(Grid.of(op, entry.keys)).under(forced)
         modes = tuple(dict.fromkeys(values.choice("mode", mode, MODES) for mode in entry.modes or request.modes))
@@ -63,6 +66,14 @@ def select(
     for name in sorted({key.name for block in blocks for key in block.grid.keys if key.kind == "ignored"}):
         log.warning(f"{name} has no effect in opbench")
     return blocks
+
+
+def _refuse_mistyped_pass(keys: Mapping[str, Any], ops: Sequence[OpInfo]) -> None:
+    """A `mode` that names no pass has stayed a key, in case an op has such a parameter."""
+    for key, value in keys.items():
+        if key.lower() == "mode" and not any(meaning(op, key) for op in ops):
+            for name in names(value):
+                values.choice("mode", name, MODES)
 
 
 def _refuse_unknown_keys(keys: Iterable[str], ops: Sequence[OpInfo]) -> None:

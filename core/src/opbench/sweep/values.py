@@ -8,6 +8,7 @@ from typing import Any
 
 from opbench.errors import BadInput, quoted
 from opbench.model.catalogue import OpInfo
+from opbench.model.parameters import NOT_FINITE
 
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _LONGEST_NUMBER = 64
@@ -73,19 +74,35 @@ def guess(key: str, value: Any) -> Any:
 def parameter(op: OpInfo, name: str, value: Any) -> Any:
     """A value of one of the op's parameters, typed like its default."""
     default = op.params[name]
+    if (spelling := _not_finite(value)) and spelling in _own_values(op, name):
+        return spelling
     if name in op.choices:
         return choice(name, value, op.choices[name])
     if isinstance(default, bool):
         return switch(name, value)
     if isinstance(default, int):
         return integer(name, value, least=0 if default > 0 and name not in op.signed else None)
-    if isinstance(default, float):
+    if isinstance(default, float) or default in NOT_FINITE.values():
         return number(name, value)
     if isinstance(default, str):
         return text(name, value)
     if isinstance(default, list):
         return _sequence(op, name, value)
     return guess(name, value)
+
+
+def _not_finite(value: Any) -> str | None:
+    try:
+        return NOT_FINITE.get(str(float(value)))
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _own_values(op: OpInfo, name: str) -> list[Any]:
+    """The values that the op itself gives a parameter. Only these may be infinite."""
+    given = [template.get(name) for templates in op.presets.values() for template in templates]
+    listed = [item for each in given for item in (each if isinstance(each, list) else [each])]
+    return [op.params[name], *op.choices.get(name, ()), *listed]
 
 
 def _sequence(op: OpInfo, name: str, value: Any) -> list[Any]:

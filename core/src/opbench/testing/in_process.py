@@ -1,11 +1,8 @@
 """Plans and runs jobs in this process, which spares a test a worker and lets a debugger in."""
 
-import contextlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
-
-import torch
 
 from opbench.model.job import Job, Source
 from opbench.model.keys import contest
@@ -15,7 +12,7 @@ from opbench.sweep.devices import choose_devices, device_names
 from opbench.sweep.expansion import expand
 from opbench.sweep.request import Entry, Request
 from opbench.sweep.selection import select
-from opbench.worker import describing, hardware
+from opbench.worker import describing, hardware, precision
 from opbench.worker.entrant import DeviceFault
 from opbench.worker.group import Group
 from opbench.worker.registry import registry
@@ -37,24 +34,9 @@ def run_here(jobs: Sequence[Job]) -> list[Result]:
     platform = hardware.activate(jobs[0].platform, jobs[0].device_ids[0])
     platform.activate(platform.device)  # The caller may have made another device current since.
     try:
-        with device_lock(platform.device), _switches_restored():
+        with device_lock(platform.device), precision.restored():
             for group in groups.values():
                 Group(group, platform, None, lambda _: None, lambda _, row: rows.append(row)).run()
     except DeviceFault as fault:
         raise AssertionError(f"the device faulted, and is lost to this process: {fault}") from None
     return rows
-
-
-@contextlib.contextmanager
-def _switches_restored() -> Iterator[None]:
-    """A group pins torch's global switches, and the caller's other tests must not notice."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    owners: dict[str, object] = {"allow_tf32": cudnn, "benchmark": cudnn}
-    owners |= {f"allow_{dtype}_reduced_precision_reduction": matmul for dtype in ("fp16", "bf16")}
-    with contextlib.ExitStack() as stack:
-        for name, owner in owners.items():
-            stack.callback(setattr, owner, name, getattr(owner, name))
-        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-        yield

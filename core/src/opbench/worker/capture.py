@@ -10,11 +10,11 @@ import torch
 from attrs import define, field
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from opbench.model.codec import plain
 from opbench.model.dtypes import dtype_name
 from opbench.model.job import Source
 from opbench.model.keys import hashable
 from opbench.model.op import Match, Op
+from opbench.model.parameters import as_stored
 from opbench.worker.describing import resolve
 from opbench.worker.registry import registry
 from opbench.worker.tensors import address, map_tensors, tensors
@@ -100,7 +100,7 @@ class _Recorder(TorchFunctionMode):
     def _case(
         self, op: Op, params: Mapping[str, Any], inputs: Mapping[str, Any], dtype: torch.dtype
     ) -> CapturedCase | None:
-        case = plain({**op.params, **params})
+        case = as_stored({**op.params, **params})
         if op.dtypes:
             case["dtype"] = dtype_name(params.get("dtype", dtype))
             if case["dtype"] not in op.dtypes:

@@ -1,6 +1,5 @@
 """One case of an op, and the seeded tensors made for it."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 
 from opbench.model.codec import plain
 from opbench.model.dtypes import DTYPES, dtype_name
+from opbench.model.parameters import as_used
 from opbench.model.settings import Mode
 
 _SMALL_SCALE = 0.003
@@ -39,10 +39,8 @@ class Case(Mapping[str, Any]):
         platform: str = "cpu",
         random_device: torch.device | str | None = None,
     ) -> None:
-        # A plugin that edits a shape in place must not change the job, or what its rivals are given.
-        self._params = {
-            name: copy.deepcopy(value) if isinstance(value, list | dict) else value for name, value in params.items()
-        }
+        # A copy: a plugin that edits a shape in place must not change the job, or what its rivals are given.
+        self._params: dict[str, Any] = as_used(params)
         self.device = torch.device(device)
         self.mode = mode
         self.seed = seed

@@ -8,13 +8,14 @@ import torch
 from attrs import evolve, field, frozen
 
 from opbench.model.result import Check
+from opbench.worker import numbers
 from opbench.worker.calls import GRADIENT_OF
 from opbench.worker.case import Case
 from opbench.worker.tensors import is_inexact, leaves
-from opbench.worker.tolerance import Allowance, Expected, compare
+from opbench.worker.tolerance import ERRORS, Allowance, Expected, compare
 
-_ERRORS = ("max_abs_error", "max_rel_error", "mean_abs_error", "mean_rel_error")
 _PLAIN_FLOAT_TOLERANCE = 1e-6
+"""For a Python float in `check_close`, which knows no case and so no dtype."""
 
 
 @frozen(kw_only=True, eq=False)
@@ -45,11 +46,15 @@ def check_close(
     To require a dtype too, wrap a true tensor in `Expected`.
     """
     produced = dict(leaves(result, name))
-    expected = {
+    expected: dict[str, Any] = {
         path: Expected(leaf, dtype=getattr(produced.get(path), "dtype", None)) if torch.is_tensor(leaf) else leaf
         for path, leaf in leaves(truth, name)
     }
     given = Allowance(atol=atol, rtol=rtol)
+    if given.prescribed:
+        paired = numbers.inexact_pairs(produced, expected)
+        produced |= paired
+        expected |= {path: Expected(numbers.as_tensor(expected[path], expected[path])) for path in paired}
     return check_all(produced, expected, lambda _: [given])
 
 
@@ -85,7 +90,7 @@ def merge_checks(checks: Iterable[Check]) -> Check:
     checks = list(checks)
     if failure := next((check for check in checks if not check.passed), None):
         return failure
-    known = {name: [value for check in checks if (value := getattr(check, name)) is not None] for name in _ERRORS}
+    known = {name: [value for check in checks if (value := getattr(check, name)) is not None] for name in ERRORS}
     return Check(
         passed=True,
         flags=tuple(dict.fromkeys(flag for check in checks for flag in check.flags)),

@@ -5,9 +5,9 @@ from typing import Any
 
 from opbench.errors import BadCase, BadInput, OpbenchError, describe
 from opbench.model.catalogue import BackendInfo, Catalogue, OpInfo
-from opbench.model.codec import plain
 from opbench.model.job import Source
 from opbench.model.op import Op
+from opbench.model.parameters import as_stored, as_used
 from opbench.model.settings import MODES
 from opbench.plugins import plugin_info
 from opbench.worker import hardware
@@ -34,7 +34,7 @@ def catalogue(sources: Sequence[Source]) -> Catalogue:
 def resolve(op: Op, case: Mapping[str, Any]) -> dict[str, Any]:
     """A case as rows store it: derived defaults filled in, later parameters left out at their default."""
     try:
-        resolved = {**case, **plain(op.resolve(dict(case)))} if op.resolve else dict(case)
+        resolved = as_stored({**case, **op.resolve(as_used(case))} if op.resolve else case)
     except BadCase as error:
         raise BadCase(f"{op.name}: {error}") from None
     except OpbenchError:
@@ -44,7 +44,7 @@ def resolve(op: Op, case: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in resolved.items()
-        if name not in op.added_params or value != plain(op.params[name])
+        if name not in op.added_params or value != as_stored(op.params[name])
     }
 
 
@@ -68,12 +68,12 @@ def _op_info(known: Registry, name: str) -> OpInfo:
         plugin=owner,
         description=op.description,
         signatures=dict(op.signatures),
-        params=plain(op.params),
+        params=as_stored(op.params),
         dtypes=op.dtypes,
         modes=MODES if op.differentiable else ("fwd",),
-        choices=plain(op.choices),
+        choices=as_stored(op.choices),
         signed=op.signed,
-        presets={key: plain([each] if isinstance(each, Mapping) else each) for key, each in op.presets.items()},
+        presets={key: as_stored([each] if isinstance(each, Mapping) else each) for key, each in op.presets.items()},
         axis=op.axis,
         aliases=op.aliases,
         key_aliases=dict(op.key_aliases),

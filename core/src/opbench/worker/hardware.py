@@ -21,8 +21,8 @@ _PACKAGE_NAME = re.compile(r"[\w.-]+")
 
 @functools.cache
 def platforms() -> dict[str, Platform]:
-    supplied = [(each, plugin.owner) for plugin in vendor_plugins() for each in plugin.supplied.get("platforms", ())]
-    owners: dict[object, str] = {}
+    supplied = [(each, plugin) for plugin in vendor_plugins() for each in plugin.supplied.get("platforms", ())]
+    owners: dict[object, object] = {}
     for platform, owner in supplied:
         plugins.claim(owners, (platform.name, platform.generic), owner, f"platform {platform.name!r}")
     return {platform.name: platform for platform, _ in sorted(supplied, key=lambda each: not each[0].generic)}

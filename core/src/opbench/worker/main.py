@@ -8,9 +8,11 @@ from typing import Any
 from opbench.errors import OpbenchError, describe
 from opbench.model.codec import from_data
 from opbench.model.job import Job, Source
+from opbench.model.result import Result
 from opbench.processes.channel import Channel
 from opbench.store.locks import LOCKS_VARIABLE
-from opbench.worker import calibration, describing, hardware
+from opbench.worker import calibration, describing, hardware, real_inputs
+from opbench.worker.case import Case
 from opbench.worker.entrant import DeviceFault
 from opbench.worker.group import Group
 from opbench.worker.platform import Platform
@@ -38,11 +40,12 @@ def serve(channel: Channel) -> None:
 
 
 class _Worker:
-    """A method for each request."""
+    """A public method for each request."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._platform: Platform
+        self._running: int | None = None
 
     def catalogue(self, sources: list[Any]) -> Any:
         return describing.catalogue([from_data(each, Source) for each in sources])
@@ -50,6 +53,12 @@ class _Worker:
     def resolve(self, sources: list[Any], op: str, cases: list[dict[str, Any]]) -> Any:
         found = registry([from_data(each, Source) for each in sources]).op(op)
         return [describing.resolve(found, case) for case in cases]
+
+    def vet_inputs(self, job: Any) -> None:
+        planned = from_data(job, Job)
+        op = registry(planned.sources).op(planned.op)
+        case = Case({**op.params, **planned.case}, mode=planned.mode, platform=planned.platform)
+        real_inputs.vet_inputs(op, case, str(planned.settings.inputs))
 
     def activate(self, platform: str, device: str) -> None:
         self._platform = hardware.activate(platform, device)
@@ -68,10 +77,15 @@ class _Worker:
 
     def run(self, jobs: list[Any], folder: str | None) -> None:
         group = [from_data(each, Job) for each in jobs]
-        (SealedGroup if group[0].settings.sealed else Group)(
-            group,
-            self._platform,
-            Path(folder) if folder else None,
-            announce=lambda job: self._channel.send(running=job),
-            report=lambda job, result: self._channel.send(ended=job, result=result),
-        ).run()
+        kind = SealedGroup if group[0].settings.sealed else Group
+        kind(group, self._platform, Path(folder) if folder else None, self._announce, self._report).run()
+
+    def _announce(self, job: int | None) -> None:
+        # The parent goes on charging the job it last heard of. Each step of the op's own code gets a new deadline.
+        if job is None or job != self._running:
+            self._channel.send(running=job)
+        self._running = job
+
+    def _report(self, job: int, result: Result) -> None:
+        self._channel.send(ended=job, result=result)
+        self._running = None

@@ -56,6 +56,21 @@ def pin(dtype: str | None, mode: Mode) -> None:
     torch.set_grad_enabled(mode != "fwd")
 
 
+@contextlib.contextmanager
+def restored() -> Iterator[None]:
+    """Undoes any `pin` within it, for jobs that run in a caller's own process."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    owners: dict[str, object] = {"allow_tf32": cudnn, "benchmark": cudnn, "allow_fp16_accumulation": matmul}
+    owners |= {f"allow_{dtype}_reduced_precision_reduction": matmul for dtype in ("fp16", "bf16")}
+    with contextlib.ExitStack() as stack:
+        for name, owner in owners.items():
+            stack.callback(setattr, owner, name, getattr(owner, name))
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        yield
+
+
 class Choices:
     """The switches that change speed and not precision. A backend may set them, for its own turns alone."""
 

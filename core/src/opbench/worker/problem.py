@@ -12,7 +12,7 @@ from opbench.errors import BadInput, describe
 from opbench.model.op import Implementation, Op
 from opbench.model.result import Check
 from opbench.model.settings import Settings
-from opbench.worker import saved, tensors
+from opbench.worker import numbers, real_inputs, tensors
 from opbench.worker.calls import GRADIENT_OF, Call
 from opbench.worker.case import Case
 from opbench.worker.check import Trial, check_all
@@ -46,7 +46,7 @@ class Problem:
         platform.seed((self.case.seed ^ _OTHER_STREAM) % 2**63)
         self.inputs = dict(op.inputs(self.case))
         if settings.inputs:
-            self.inputs = saved.replace_inputs(self.inputs, settings.inputs)
+            self.inputs = real_inputs.replace_inputs(self.inputs, settings.inputs)
             self.case.recorded.clear()  # Those facts were about the generated inputs.
         declared = (*op.differentiable, *op.mutates, *op.outputs, *op.scratch)
         if unknown := [name for name in declared if name not in self.inputs]:
@@ -116,6 +116,8 @@ class Problem:
             raise BadInput(f"{self._op.name} has no reference or truth to compare with")
         if expected.get("output", ...) is None:
             produced = {name: value for name, value in produced.items() if not name.startswith(("output[", "output."))}
+        paired = numbers.inexact_pairs(produced, expected)
+        produced, expected = produced | paired, expected | {name: self._numbers[name] for name in paired}
         check = check_all(produced, expected, functools.partial(self._allowances, is_torch=is_torch))
         return evolve(check, flags=(*check.flags, "low_precision_truth")) if self._low_precision else check
 
@@ -125,7 +127,9 @@ class Problem:
         if given.prescribed:
             return
         yardstick = (self._plain_results if is_torch else self._torch_results).get(name)
-        if wrong_form(yardstick, self.expected[name]):
+        if name in self._numbers and numbers.is_like(yardstick, self.expected[name]):
+            yardstick = numbers.as_tensor(yardstick, self.expected[name])
+        if wrong_form(yardstick, self._numbers.get(name) or self.expected[name]):
             yardstick = None
         else:
             yield Allowance(yardstick=yardstick)
@@ -182,6 +186,15 @@ class Problem:
         return self._dtypes.get(name, self.case.dtype if wide else own)
 
     @functools.cached_property
+    def _numbers(self) -> dict[str, Expected]:
+        """The truths that are Python's own inexact numbers."""
+        return {
+            name: self._described(name, numbers.expected_number(truth, self._plain_results.get(name), self.case.dtype))
+            for name, truth in self.expected.items()
+            if isinstance(truth, float | complex)
+        }
+
+    @functools.cached_property
     def _plain_results(self) -> dict[str, Any]:
         """The reference at the case's own dtype, or nothing if it cannot run there."""
         try:
@@ -206,7 +219,8 @@ class Problem:
     def _sensitivities(self) -> dict[str, torch.Tensor]:
         if self._op.truth or self._low_precision or self._op.reference is None:
             return {}
-        truths = {name: each.values for name, each in self.expected.items() if isinstance(each, Expected)}
+        expected = self.expected | self._numbers
+        truths = {name: each.values for name, each in expected.items() if isinstance(each, Expected)}
         noise = functools.partial(self.case.randn, dtype=torch.float32, vary=False)
         evaluate = functools.partial(self._evaluate, self._op.reference)
         try:

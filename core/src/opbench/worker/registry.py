@@ -35,7 +35,7 @@ class Registry:
         self.supplied_implementations: dict[str, dict[tuple[str, str | None], Supplied]] = defaultdict(dict)
         supplied = list(supplied)
         shadowed = {each.item.name for each in supplied if isinstance(each.item, Op) and _may_shadow(each.source)}
-        owners: dict[object, str] = {}
+        owners: dict[object, object] = {}
         for each in supplied:
             item = each.item
             name = item.name if isinstance(item, Op) else item.op
@@ -112,13 +112,17 @@ def vendor_plugins() -> tuple[plugins.Loaded, ...]:
 
 @functools.lru_cache(maxsize=32)
 def _registry(sources: tuple[str, ...]) -> Registry:
-    installed = [
-        Supplied(item, plugin.owner)
-        for plugin in installed_plugins()
+    return Registry([*_installed(), *(each for source in dict.fromkeys(sources) for each in _load(source))])
+
+
+@functools.cache
+def _installed() -> list[Supplied]:
+    return [
+        Supplied(item, owner)
+        for plugin, owner in ((each, str(each)) for each in installed_plugins())
         for kind in ("ops", "implementations")
         for item in plugin.supplied.get(kind, ())
     ]
-    return Registry([*installed, *(each for source in dict.fromkeys(sources) for each in _load(source))])
 
 
 @functools.cache

@@ -11,6 +11,9 @@ from attrs import frozen
 from opbench.model.result import Check
 from opbench.worker.tensors import is_inexact
 
+ERRORS = ("max_abs_error", "max_rel_error", "mean_abs_error", "mean_rel_error")
+"""The fields of `Check` that measure error."""
+
 _CHUNK = 2**24
 _SUMMATION_NOISE = 2.0**-16
 _SUMMATION_NOISE_FP64 = 2.0**-40
@@ -126,8 +129,7 @@ class _Comparison:
         overall, allowed = self._scale * math.sqrt(totals.error2 / self._count), self._allowed_overall(totals)
         weak = not totals.bad_for_zeros and self._rms <= allowed
         errors = [*maxima.tolist(), totals.error / self._count, totals.relative / self._count]
-        names = ("max_abs_error", "max_rel_error", "mean_abs_error", "mean_rel_error")
-        found: dict[str, Any] = {name: value for name, value in zip(names, errors, strict=True) if value < math.inf}
+        found: dict[str, Any] = {name: value for name, value in zip(ERRORS, errors, strict=True) if value < math.inf}
         if first_bad is None and overall <= allowed:
             return Check(passed=True, flags=("weak_check",) if weak else (), note=self._expected.note, **found)
         if first_bad is None:

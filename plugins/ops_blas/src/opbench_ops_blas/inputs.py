@@ -35,7 +35,7 @@ def inputs(routine: Routine, case: Case) -> dict[str, Any]:
             "StridedBatched": (case.get("batchCount", 1) * arguments[f"stride{name}"],),
         }.get(routine.form, (operand.span,))
         arguments[routine.buffer_name(name)] = case.randn(shape)
-        values = storage.view(routine.members(name, operand, arguments), operand)
+        values = storage.view(arguments[routine.buffer_name(name)], operand)
         if name == "A" and routine.family.solves:
             values.copy_(_well_conditioned(case, values.shape))
         elif name in routine.family.writes and arguments.get("beta") == 0:

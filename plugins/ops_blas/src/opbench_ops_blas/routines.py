@@ -4,7 +4,6 @@ import functools
 import re
 from typing import Any
 
-import torch
 from attrs import frozen
 
 from opbench_ops_blas import storage
@@ -65,17 +64,13 @@ class Routine:
         return f"{operand}array" if self.form == "Batched" and not self.family.solves else operand
 
     def operands(self, arguments: Arguments) -> dict[str, Operand]:
+        def batch(name: str) -> tuple[int, int] | None:
+            return (arguments["batchCount"], arguments[f"stride{name}"]) if self.form == "StridedBatched" else None
+
         return {
-            name: Operand(rows, columns, arguments.get(step_name(name), 1))
+            name: Operand(rows, columns, arguments.get(step_name(name), 1), batch(name))
             for name, (rows, columns) in self.family.shapes(arguments).items()
         }
-
-    def members(self, name: str, operand: Operand, arguments: Arguments) -> torch.Tensor:
-        """An operand's buffer, with a row for each member if it is a batch."""
-        buffer: torch.Tensor = arguments[self.buffer_name(name)]
-        if self.form == "StridedBatched":
-            return storage.batched(buffer, operand, arguments["batchCount"], arguments[f"stride{name}"])
-        return buffer
 
     def returned(self, arguments: Arguments) -> Any:
         buffers = tuple(arguments[name] for name in self.written)
@@ -83,7 +78,7 @@ class Routine:
 
     def reference(self, **arguments: Any) -> Any:
         operands = self.operands(arguments)
-        buffers = {name: self.members(name, operand, arguments) for name, operand in operands.items()}
+        buffers = {name: arguments[self.buffer_name(name)] for name in operands}
         values = self.family.compute(
             **arguments | {name: storage.load(buffers[name], each) for name, each in operands.items()}
         )

@@ -11,6 +11,8 @@ class Operand(NamedTuple):
     rows: int
     columns: int | None
     step: int
+    batch: tuple[int, int] | None = None
+    """The count and stride of a batch whose members share one flat buffer."""
 
     @property
     def elements(self) -> int:
@@ -18,15 +20,17 @@ class Operand(NamedTuple):
 
     @property
     def span(self) -> int:
-        """Elements of the buffer that holds it."""
+        """Elements of the buffer that holds it, or one member of it."""
         return 1 + (self.rows - 1) * abs(self.step) if self.columns is None else self.step * self.columns
 
 
 def view(buffer: torch.Tensor, operand: Operand) -> torch.Tensor:
     """The operand as [..., rows, columns]; a vector is one column, in the order of memory."""
-    rows, columns, step = operand
+    rows, columns, step, batch = operand
     size, stride = ((rows, 1), (abs(step), 1)) if columns is None else ((rows, columns), (1, step))
-    return buffer.as_strided((*buffer.shape[:-1], *size), (*buffer.stride()[:-1], *stride))
+    # In one step, since torch.compile refuses to write through a view of an `as_strided` view.
+    count, apart = (batch[:1], batch[1:]) if batch else (buffer.shape[:-1], buffer.stride()[:-1])
+    return buffer.as_strided((*count, *size), (*apart, *stride))
 
 
 def load(buffer: torch.Tensor, operand: Operand) -> torch.Tensor:
@@ -36,11 +40,6 @@ def load(buffer: torch.Tensor, operand: Operand) -> torch.Tensor:
 
 def store(buffer: torch.Tensor, operand: Operand, values: torch.Tensor) -> None:
     view(buffer, operand).copy_(values.flip(-2) if operand.step < 0 else values)
-
-
-def batched(buffer: torch.Tensor, operand: Operand, count: int, stride: int) -> torch.Tensor:
-    """The buffer of a strided batch, with a row for each member."""
-    return buffer.as_strided((count, operand.span), (stride, 1))
 
 
 def transposed(matrix: torch.Tensor, trans: str) -> torch.Tensor:

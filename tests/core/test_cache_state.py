@@ -1,0 +1,50 @@
+"""A result is called cold only if more than the cache holds was read since the last call."""
+
+import pytest
+import torch
+from attrs import evolve
+from bench.workloads import spin
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opbench import Settings, Unsupported
+from opbench.worker import hardware
+from opbench.worker.bench import measure
+from opbench.worker.cpu import Cpu
+from opbench_cuda.cache import Flush
+from opbench_cuda.driver import Driver
+
+
+def with_cache(cache_bytes):
+    platform = Cpu()
+    platform.activate(evolve(platform.detect()[0], cache_bytes=cache_bytes))
+    return platform
+
+
+def test_the_flush_reads_more_than_the_cache_holds():
+    platform, read = with_cache(2**20), []
+    platform.clear_cache()
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            read.append((func, args[0].nbytes))
+            return func(*args, **(kwargs or {}))
+
+    with Watching():
+        platform.clear_cache()
+    assert read == [(torch.ops.aten.sum.default, 2**21)]
+
+
+def test_a_cache_of_unknown_size_is_never_called_cold():
+    platform = with_cache(None)
+    with pytest.raises(Unsupported, match="set cache=warm"):
+        measure(platform, lambda: None, Settings(repeat=1))
+    assert measure(platform, lambda: None, Settings(repeat=1, cache="warm")).cache == "warm"
+
+
+@pytest.mark.gpu
+def test_the_size_of_the_flush_does_not_change_the_time(monkeypatch):
+    platform = hardware.activate("nvidia", "cuda:0")
+    kernel = spin(10)
+    usual = measure(platform, kernel, Settings()).median_us
+    monkeypatch.setattr(platform, "_flush", Flush(Driver(), platform.torch_device, 4 * platform.device.cache_bytes))
+    assert measure(platform, kernel, Settings()).median_us == pytest.approx(usual, abs=0.5)
