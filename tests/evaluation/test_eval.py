@@ -28,7 +28,10 @@ PROBLEM = """
         return [width]
 """
 TRITON_SQUARE = """
-    @triton.jit
+    import triton as t
+
+    @t.autotune([t.Config({"block": 512}), t.Config({"block": 1024})], key=["n"])
+    @t.jit
     def kernel(x, out, n, block: tl.constexpr):
         at = tl.program_id(0) * block + tl.arange(0, block)
         value = tl.load(x + at, at < n)
@@ -36,7 +39,7 @@ TRITON_SQUARE = """
 
     def square(x):
         out = torch.empty_like(x)
-        kernel[(triton.cdiv(len(x), 512),)](x, out, len(x), 512)
+        kernel[(triton.cdiv(len(x), 512),)](x, out, len(x))
         return out
 """
 

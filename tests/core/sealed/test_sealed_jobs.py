@@ -88,6 +88,13 @@ def test_a_crash_ends_a_candidate_but_only_one_case_of_a_backend(run):
     ]
 
 
+def test_a_floor_that_the_baseline_beat_binds_no_later_backend(run, tmp_path):
+    absurd = {"peak_flops": 1e-9}
+    (baseline,) = run("blend", absurd, backend="torch", out=tmp_path / "run")
+    _, later = run("blend", absurd, backend="torch,nosy", out=tmp_path / "run", resume=True)
+    assert (baseline.extra["floor_us"], later.status, later.extra["floor_us"]) == (0, "ok", 0)
+
+
 def test_cases_that_need_no_computing_are_bad(run):
     rows = run("positive_relu,vanishing,saturated,signed_relu,duplicate,blend_", {"check_only": True}, backend="torch")
     assert {row.op: row.extra["passed_by"] for row in rows if "bad_case" in row.flags} == {

@@ -1,5 +1,6 @@
 """The cases that candidates are graded on, as their baselines' jobs, and the candidates' own jobs on them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from attrs import evolve
 
 import opbench
 from opbench import BadInput, Device, Job, OpInfo, Source
+from opbench_evaluation.layouts import read_code
 from opbench_evaluation.records import BACKEND, HELD_OUT, Candidate, Protocol
 from opbench_evaluation.signatures import overload_of
 from opbench_evaluation.tasks import Bank
@@ -22,9 +24,7 @@ _LEAST_SIZE = 8
 Cases = dict[str, list[Job]]
 
 
-def plan_cases(
-    bank: Bank, ops: Sequence[OpInfo], protocol: Protocol, device: Sequence[str] | Sequence[Device]
-) -> Cases:
+def plan_cases(bank: Bank, ops: Sequence[OpInfo], protocol: Protocol, device: Sequence[str | Device]) -> Cases:
     """For each op: the shown cases, which are timed, and then the held-out ones, which are only checked."""
     rules = {"bench.sealed": True, "bench.allow_torch": protocol.allow_torch}
     for key in protocol.keys:
@@ -85,10 +85,14 @@ def _source(bank: Bank, op: OpInfo, path: Path, candidate: Candidate, platform: 
         from opbench_kernel_files.sources import kernelbench_candidate
 
         return kernelbench_candidate(path, op.name, backend=BACKEND, candidate=candidate.file)
-    with path.open("rb") as file:
-        interpreted = platform == "cpu" and any(b"triton.jit" in line or b"triton import" in line for line in file)
+    interpreted = platform == "cpu" and _has_triton_kernels(path)
     args = {"op": op.name, "signatures": op.signatures, "candidate": candidate.file, "sha256": candidate.sha256}
     return Source("candidate", {**args, "interpreted": interpreted}, (str(path),))
+
+
+def _has_triton_kernels(path: Path) -> bool:
+    code = read_code(path)
+    return b"triton" in code and re.search(rb"\bjit\b", code) is not None
 
 
 def _baselines(op: OpInfo) -> list[str]:

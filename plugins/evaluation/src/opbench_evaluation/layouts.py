@@ -53,6 +53,15 @@ def file_name(bank: Bank, op: str, round_number: int, *, separator: str = "::") 
     return f"{_without_slashes(op).replace('::', separator)}.py"
 
 
+def read_code(path: Path) -> bytes:
+    """Of a file that is too large, only enough to tell that it is."""
+    try:
+        with path.open("rb") as file:
+            return file.read(LARGEST_CANDIDATE_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
 def _python_files(folder: Path) -> list[Path]:
     return sorted(each for each in folder.glob("*") if each.suffix.lower() == ".py" and each.is_file())
 
@@ -75,11 +84,7 @@ def _problem_op(bank: Bank, level: int, number: int) -> OpInfo | None:
 
 
 def _candidate(root: Path, path: Path, op: OpInfo, round_number: int) -> Candidate:
-    try:
-        with path.open("rb") as file:
-            code = file.read(LARGEST_CANDIDATE_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    code = read_code(path)
     overloads: tuple[str, ...] = ()
     if len(op.signatures) > 1 and len(code) <= LARGEST_CANDIDATE_BYTES:
         defined = set(_defined_names(code))

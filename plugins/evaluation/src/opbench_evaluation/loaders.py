@@ -18,7 +18,7 @@ import torch
 
 import opbench
 from opbench import Case, Implementation, Loader, Op, OpbenchError, Source, hookimpl
-from opbench_evaluation.layouts import LARGEST_CANDIDATE_BYTES
+from opbench_evaluation.layouts import LARGEST_CANDIDATE_BYTES, read_code
 from opbench_evaluation.records import BACKEND
 from opbench_evaluation.signatures import caller, function_names, overload_of
 
@@ -31,7 +31,7 @@ def _load_candidate(source: Source) -> Iterator[Implementation]:
 
     def build(case: Case) -> Callable[..., Any]:
         if args["interpreted"]:
-            os.environ["TRITON_INTERPRET"] = "1"
+            _interpret_triton()
         module = _imported(Path(source.files[0]), args["sha256"])
         overload = overload_of(args["signatures"], case)
         names = function_names(args["op"], args["signatures"], overload)
@@ -45,14 +45,20 @@ def _load_candidate(source: Source) -> Iterator[Implementation]:
     )
 
 
+def _interpret_triton() -> None:
+    """An autotuner has no device to time its configurations on, so they tie and it takes the first."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    autotuner = importlib.import_module("triton.runtime.autotuner").Autotuner
+    autotuner.do_bench = staticmethod(lambda _call, quantiles: [0.0] * len(quantiles))
+
+
 def _imported(path: Path, sha256: str) -> ModuleType:
     """As KernelGenBench's loader does, it supplies the usual imports that a file leaves out."""
     name = f"opbench_candidate_{sha256[:16]}"
     if name in sys.modules:
         return sys.modules[name]
-    if path.stat().st_size > LARGEST_CANDIDATE_BYTES:
+    if len(code := read_code(path)) > LARGEST_CANDIDATE_BYTES:
         raise OpbenchError(f"the file is larger than the limit of {LARGEST_CANDIDATE_BYTES // 2**20} MiB")
-    code = path.read_bytes()
     if hashlib.sha256(code).hexdigest() != sha256:
         raise OpbenchError("the file has changed since the evaluation began")
     compiled = compile(code, str(path), "exec", dont_inherit=True)

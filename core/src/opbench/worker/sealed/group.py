@@ -11,9 +11,10 @@ from attrs import evolve, field, frozen
 
 from opbench.errors import Rejected, Unsupported
 from opbench.model.job import Job
-from opbench.model.keys import job_key
+from opbench.model.keys import contest, job_key
 from opbench.model.op import Implementation
 from opbench.model.result import Result, Timing
+from opbench.store.reading import RESULTS_FILE, read_run
 from opbench.worker.entrant import Entrant
 from opbench.worker.group import Group
 from opbench.worker.problem import Problem
@@ -180,11 +181,18 @@ class SealedGroup(Group):
             work = evolve(work, flops=None)  # Counted by running a reference, whose algebra may be wasteful.
         least_us = clock.least_possible_us(job.result(status="ok", work=work), self._platform)
         took_us = timing.median_us or 0 if timing else 0
-        if _is_trusted(job) and took_us < least_us:
+        if self._floor_holds and took_us < least_us and (_is_trusted(job) or self._floor_failed_earlier()):
             self._floor_holds = False  # The counts or the peaks are wrong.
         if self._floor_holds and clock.is_impossible(took_us, least_us, self._platform):
             raise Rejected(f"the call reported {took_us:.3g} µs for work that cannot take under {least_us:.3g} µs here")
         return round(least_us, 3) if self._floor_holds else 0
+
+    def _floor_failed_earlier(self) -> bool:
+        """A resumed run does not time its baselines again."""
+        if not (self._folder and (self._folder / RESULTS_FILE).is_file()):
+            return False
+        rows = (row for row in read_run(self._folder).results if contest(row) == contest(self._job))
+        return any(row.extra.get("floor_us") == 0 for row in rows)
 
     def _refuse_unsealable(self, implementation: Implementation, *, trusted: bool) -> None:
         copied = self._settings.scope == "host_e2e_with_h2d_d2h" and self._platform.asynchronous

@@ -19,7 +19,7 @@ from opbench_evaluation.generation import prompts, verify
 from opbench_evaluation.generation.ledger import Attempt
 from opbench_evaluation.generation.session import Session
 from opbench_evaluation.generation.threads import for_each
-from opbench_evaluation.layouts import AGENT_FOLDER, LARGEST_CANDIDATE_BYTES, file_name
+from opbench_evaluation.layouts import AGENT_FOLDER, file_name, read_code
 from opbench_evaluation.records import MANIFEST_FILE, write_record
 
 _LONGEST_LOG_BYTES = 2**23
@@ -144,8 +144,7 @@ def _tail(file: IO[bytes]) -> str:
 def _kernel(path: Path, output: str) -> str | None:
     """The agent's file, else the code with which it ended its answer."""
     if path.is_file():
-        with path.open("rb") as file:
-            return file.read(LARGEST_CANDIDATE_BYTES + 1).decode("utf-8-sig", errors="replace")
+        return read_code(path).decode("utf-8-sig", errors="replace")
     said = next((each["result"] for each in _json_lines(output) if isinstance(each.get("result"), str)), output)
     return prompts.code_in(said) if "```" in said else None
 
