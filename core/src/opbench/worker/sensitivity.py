@@ -44,6 +44,8 @@ def sensitivities(
 
 
 class _Rounding(TorchDispatchMode):
+    _should_skip_dynamo = classmethod(lambda _: False)  # Skipping would import dynamo, which takes seconds.
+
     def __init__(self, nudged: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._nudged = nudged
