@@ -1,5 +1,6 @@
 """Challenges, KernelBench pairs and installed ops."""
 
+import re
 import shlex
 
 import pytest
@@ -53,6 +54,42 @@ def test_an_older_challenge_and_a_single_case(cli, write):
     kernel = write("k.py", "def solve(a, b, n):\n    b[0] = a.max()")
     _, summary = run_kernel(cli, kernel, "--test=functional_2")
     assert (statuses(summary), summary["dims"], summary["correctness"]["rtol"]) == (["ok"], {"N": 9}, 0)
+
+
+def test_the_oldest_challenges_give_no_directions_and_some_allow_no_error(cli, write):
+    text = CHALLENGE.format(header="name, atol, rtol = 'Scaled', 0, 0")
+    text = re.sub(r'\(([\w.]+), "(in|out)"\)', r"\1", text).replace(" and input.dtype == torch.float32", "")
+    write("challenge.py", text.replace("input.max()", "input.max() * 0.1"))
+    right = write("right.py", "def solve(a, b, n):\n    b[0] = a.max() * 0.1")
+    idle = write("idle.py", "def solve(a, b, n):\n    pass")
+    assert statuses(run_kernel(cli, right, idle, "--test=functional_2")[1]) == ["ok", "mismatch"]
+
+
+def test_parameters_that_do_not_fit_are_bad_input(cli, write):
+    write("challenge.py", CHALLENGE.format(header=NEW_HEADER))
+    outcome, summary = run_kernel(cli, write("k.py", "def solve(a, b):\n    pass"), "--test=example")
+    assert (outcome.code, summary["error"]) == (2, "the kernel takes (a, b) and the challenge gives (input, output, N)")
+
+
+def test_every_way_to_write_a_kernelbench_size(write):
+    sizes = "rows = 2\nN = 2 * 2\nheight = width = 3\nD, low = 5, -1.0\nshape = (rows, N, height, width, D)"
+    model = "class Model(torch.nn.Module):\n    def forward(self, x): return x.clamp(min=low)"
+    problem = write("p.py", f"import torch\n{sizes}\n{model}\ndef get_inputs(): return [torch.rand(shape)]")
+    keys = {"N": 1, "width": 7, "D": 11, "check_only": True}
+    [row] = opbench.run("p", sources=[kernelbench_problem(problem)], keys=keys, device="cpu")
+    assert row.case == {"rows": 2, "N": 1, "width": 7, "D": 11, "dtype": "fp32"}
+    assert row.work.read_bytes == 4 * (2 * 1 * 3 * 7 * 11)
+
+
+@pytest.mark.parametrize(
+    "activation", ["nn.functional.dropout(x, 0.2)", "x + vars(self).setdefault('s', x * 0).add_(1)"]
+)
+def test_a_model_that_does_not_repeat_is_no_reference(cli, write, activation):
+    problem = write("problem.py", MODEL.format(name="Model", activation=activation))
+    wrong = write("wrong.py", MODEL.format(name="ModelNew", activation="0.8 * x"))
+    outcome, summary = run_kernel(cli, wrong, "--ref", problem)
+    assert outcome.code == 2
+    assert "other results each time" in summary["error"]
 
 
 def test_a_kernelbench_pair_is_checked_on_more_than_its_own_inputs(cli, write):

@@ -18,6 +18,12 @@ Form = Literal["signature", "setup", "challenge", "kernelbench"]
 OWN_CASES = "file"
 """The preset of a problem that holds the cases and tolerances that its files declare."""
 
+TAKEN_BY_SWEEPS = ("backend", "backends", "mode", "modes", "preset")
+"""A parameter with one of these names is set as `arg_NAME`."""
+
+UNBOUND = "unbound"
+"""The key in a row's `extra` that says that the kernel never ran, since its parameters do not fit the inputs."""
+
 
 @frozen(kw_only=True)
 class Parameter:

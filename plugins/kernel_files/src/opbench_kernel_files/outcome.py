@@ -7,7 +7,7 @@ from attrs import define, field
 
 from opbench import Result, RunInfo, exit_code
 from opbench_kernel_files.bounds import Bound, bound_of
-from opbench_kernel_files.model import Findings, Kernel
+from opbench_kernel_files.model import UNBOUND, Findings, Kernel
 from opbench_kernel_files.planning import Plan
 from opbench_kernel_files.references import ReferenceFile
 from opbench_kernel_files.request import Request
@@ -66,10 +66,14 @@ class Outcome:
         if "faulty" in tools or any(each.error for each in self.compiled.values()):
             return 1
         if failed:
-            return 2 if all(row.status == "error" and "reference_failed" in row.flags for row in failed) else 1
+            return 2 if all(map(_is_bad_input, failed)) else 1
         if self.request.compile_only:
             return 0
         return max(exit_code(self.rows_of(name)) for name in self.kernels) or (4 if "unavailable" in tools else 0)
+
+
+def _is_bad_input(row: Result) -> bool:
+    return row.status == "error" and ("reference_failed" in row.flags or UNBOUND in row.extra)
 
 
 def plain_names(text: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from opbench_kernel_files.model import TAKEN_BY_SWEEPS
 from opbench_kernel_files.outcome import Outcome
 from opbench_kernel_files.planning import Plan
 from opbench_kernel_files.request import SETTING_FLAGS, Request
@@ -99,7 +100,7 @@ def _shared_sizes(plan: Plan) -> dict[str, Any]:
 
 
 def _unambiguous(name: str) -> str:
-    return f"arg_{name}" if name.lower() in ("backend", "backends", "mode", "modes", "preset") else name
+    return f"arg_{name}" if name.lower() in TAKEN_BY_SWEEPS else name
 
 
 def _folded(key: str) -> str:

@@ -1,7 +1,8 @@
 """A file's entry point as the callable of an implementation."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from opbench import BadInput, Case, Unsupported, registry, torch_dtype
 from opbench_kernel_files import expressions
-from opbench_kernel_files.model import KernelSpec, Parameter
+from opbench_kernel_files.model import UNBOUND, KernelSpec, Parameter
 from opbench_kernel_files.worker import buffers, guards
 from opbench_kernel_files.worker.binding import Binding, bind_by_name, bind_by_position, refuse_misfits
 from opbench_kernel_files.worker.problems import ungrouped
@@ -43,6 +44,16 @@ def _bound(entry: Entry, inputs: Mapping[str, Any], case: Mapping[str, Any], spe
     return binding
 
 
+@contextlib.contextmanager
+def _marking_bad_input(case: Case) -> Iterator[None]:
+    """So that a row tells parameters that do not fit from a kernel that fails."""
+    try:
+        yield
+    except BadInput:
+        case.record(UNBOUND, True)
+        raise
+
+
 class _OnProblem:
     """For an op made from files, whose inputs include the buffers to write."""
 
@@ -58,10 +69,11 @@ class _OnProblem:
         return None if groups["outputs"] else result
 
     def _first_call(self, inputs: dict[str, Any], outputs: Mapping[str, Any]) -> Any:
-        try:
-            self._binding = _bound(self._entry, inputs, self._case, self._spec)
-        except Unsupported as misfit:  # There is no other case that might fit.
-            raise BadInput(str(misfit)) from None
+        with _marking_bad_input(self._case):
+            try:
+                self._binding = _bound(self._entry, inputs, self._case, self._spec)
+            except Unsupported as misfit:  # There is no other case that might fit.
+                raise BadInput(str(misfit)) from None
         before = buffers.preview(inputs)
         call = functools.partial(self._entry.function, **self._binding.arguments(inputs))
         result = guards.refuse_overruns(lambda: {guards.RESULT: call()}, self._case.device)[guards.RESULT]
@@ -81,8 +93,9 @@ class _OnOp:
 
     def __call__(self, /, **inputs: Any) -> Any:
         if self._binding is None:
-            self._binding = self._bind(inputs)
-            self._rehearse(self._binding.arguments(inputs))
+            with _marking_bad_input(self._case):
+                self._binding = self._bind(inputs)
+                self._rehearse(self._binding.arguments(inputs))
         return self._differentiable(self._binding.arguments(inputs))
 
     def forward(self, arguments: Mapping[str, Any]) -> Any:

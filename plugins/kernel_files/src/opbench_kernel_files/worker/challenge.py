@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from opbench import BadInput, Case, Op, import_file, torch_dtype
-from opbench_kernel_files.model import ProblemSpec, Role
-from opbench_kernel_files.worker import challenge_base
-from opbench_kernel_files.worker.buffers import Placement
+from opbench_kernel_files.model import ProblemSpec
+from opbench_kernel_files.worker import challenge_base, probing
+from opbench_kernel_files.worker.buffers import Placement, tensors_of
 from opbench_kernel_files.worker.problems import Draft, file_op
 from opbench_kernel_files.worker.reference import Reference
 from opbench_kernel_files.worker.setup import seed_everything
@@ -25,20 +25,27 @@ def load(spec: ProblemSpec, files: Sequence[str]) -> Op:
         kind = import_file(files[0]).Challenge
     host = Case({})
     challenge = _made(kind, host)
-    directions = {name: str(described[-1]) for name, described in challenge.get_solve_signature().items()}
+    signature = challenge.get_solve_signature()
     with _placed(host):
         count = len(challenge.generate_functional_test())
     checked = ["example"] * hasattr(challenge, "generate_example_test") + [f"functional_{i + 1}" for i in range(count)]
-    # Outputs keep the values that the challenge gives them: zeros, unless it says otherwise.
-    written: dict[str, Role] = {name: "inout" for name, direction in directions.items() if direction != "in"}
     references: dict[torch.device, Callable[..., Any]] = {}
 
     def draft(case: Case) -> Draft:
         with _placed(case):
             test = _test(_made(kind, case), case["test"])
-        if missing := [name for name in directions if name not in test]:
+        if missing := [name for name in signature if name not in test]:
             raise BadInput(f"the challenge's {case['test']} test has no {missing[0]}")
-        return Draft({name: _built(test[name], case) for name in directions}, written)
+        arguments = {name: _built(test[name], case) for name in signature}
+        # Outputs keep the values that the challenge gives them: zeros, unless it says otherwise.
+        return Draft(arguments, dict.fromkeys(written(arguments), "inout"))
+
+    def written(arguments: dict[str, Any]) -> list[str]:
+        if all(isinstance(each, tuple | list) for each in signature.values()):
+            return [name for name, (*_, direction) in signature.items() if direction != "in"]
+        # The oldest challenges give types and no directions.
+        roles = probing.infer_roles(lambda copies: reference(**copies), arguments, list(tensors_of(arguments)))
+        return [name for name, role in roles.items() if role != "in"]
 
     def reference(**arguments: Any) -> None:
         device = next(each.device for each in arguments.values() if isinstance(each, torch.Tensor))

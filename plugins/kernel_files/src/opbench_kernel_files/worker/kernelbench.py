@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
@@ -35,6 +35,7 @@ def problem_op(path: Path | str, name: str) -> Op:
     return Op(
         name=name,
         params=problem.params,
+        added_params=problem.added_params,
         signed=tuple(problem.params),
         key_aliases=key_aliases(problem.params),
         dtypes=("fp32", "tf32", "fp16", "bf16"),
@@ -71,7 +72,9 @@ class _Problem:
     def __init__(self, path: Path) -> None:
         self._path = path
         tree = python_text.parse(path)
-        self.params = {name: ast.literal_eval(node.value) for name, node in _sizes(tree).items()}
+        sizes = _sizes(tree)
+        self.params = {name: size.value for name, size in sizes.items()}
+        self.added_params = tuple(name for name, size in sizes.items() if not _is_lone_literal(size.statement))
         self._may_negate = not any(name in ast.unparse(tree) for name in _LOSSES_THAT_ASSERT)
         self._at = functools.lru_cache(maxsize=1)(self._run_with)
 
@@ -96,8 +99,8 @@ class _Problem:
         return self._at(tuple(sizes), inputs["dtype"])[1](**inputs)
 
     def work(self, case: Case, inputs: dict[str, Any]) -> Work:
-        # Once beforehand, since making the weights is no part of the work.
-        self.reference(**inputs | {"args": _cloned(inputs["args"])})
+        # This also makes the weights, which is no part of the work.
+        probing.refuse_unrepeatable(lambda: self.reference(**inputs | {"args": _cloned(inputs["args"])}))
         leaves, nesting = tree_flatten(inputs["args"])
         return probing.count_work(
             lambda copies: self.reference(**inputs | {"args": tree_unflatten(copies.values(), nesting)}),
@@ -120,8 +123,9 @@ class _Problem:
     def _run_with(self, sizes: tuple[Any, ...], _dtype: str) -> tuple[ModuleType, Callable[..., Any]]:
         """Runs the file with these sizes in place of its own, so that those derived from them follow."""
         tree = python_text.parse(self._path)
-        for node, size in zip(_sizes(tree).values(), sizes, strict=True):
-            node.value = ast.copy_location(ast.Constant(size), node.value)
+        for (name, size), value in zip(_sizes(tree).items(), sizes, strict=True):
+            override = ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], ast.Constant(value)), size.statement)
+            tree.body.insert(tree.body.index(size.statement) + 1, ast.fix_missing_locations(override))
         module = ModuleType(f"opbench_problem_{id(self)}")
         module.__file__ = str(self._path)
         sys.modules[module.__name__] = module
@@ -135,13 +139,36 @@ def lend_sizes(module: ModuleType, case: Mapping[str, Any]) -> None:
     vars(module).update({name: case[name] for name in lent})
 
 
-def _sizes(tree: ast.Module) -> dict[str, ast.Assign]:
+class _Size(NamedTuple):
+    value: int | float
+    statement: ast.Assign
+
+
+def _sizes(tree: ast.Module) -> dict[str, _Size]:
+    """The names that are given a number, as in `N = 2048 * 2`, `height = width = 32` or `D, H, W = 16, 32, 32`."""
     found = {}
-    for node in tree.body:
-        match node:
-            case ast.Assign([ast.Name(id=name)], ast.Constant(value=int() | float())) if not name.startswith("_"):
-                found[name] = node
+    for statement in (each for each in tree.body if isinstance(each, ast.Assign)):
+        for target in statement.targets:
+            pairs = [(target, statement.value)]
+            if isinstance(target, ast.Tuple) and isinstance(statement.value, ast.Tuple):
+                pairs = list(zip(target.elts, statement.value.elts, strict=False))
+            for name, value in pairs:
+                if isinstance(name, ast.Name) and not name.id.startswith("_") and _is_arithmetic(value):
+                    found[name.id] = _Size(eval(ast.unparse(value), {}), statement)
     return found
+
+
+def _is_arithmetic(node: ast.expr) -> bool:
+    if isinstance(node, ast.BinOp):
+        return _is_arithmetic(node.left) and _is_arithmetic(node.right)
+    if isinstance(node, ast.UnaryOp):
+        return _is_arithmetic(node.operand)
+    return isinstance(node, ast.Constant) and isinstance(node.value, int | float)
+
+
+def _is_lone_literal(statement: ast.Assign) -> bool:
+    """Rows have always held these sizes. They hold the others only where changed, so that baselines still match."""
+    return len(statement.targets) == 1 and isinstance(statement.value, ast.Constant)
 
 
 def _cloned(args: Sequence[Any]) -> Any:

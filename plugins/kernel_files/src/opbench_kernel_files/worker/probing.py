@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from opbench import Work, dtype_name
+from opbench import BadInput, Work, dtype_name
 from opbench_kernel_files.model import Role
 from opbench_kernel_files.worker.buffers import copies_of, poison, tensors_of
 
@@ -18,6 +18,9 @@ Run = Callable[[dict[str, Any]], Any]
 _HAS_PRODUCTS = re.compile("mm|conv|attention")
 _SAME_RESULT = 0.05
 """A reference that adds atomically does not repeat to the last bit."""
+_SAME_OVERALL = 1e-3
+_SAME_IN_STEPS = 4
+_VALUES_COMPARED = 2**20
 
 
 def infer_roles(run: Run, arguments: Mapping[str, Any], names: Sequence[str]) -> dict[str, Role]:
@@ -41,6 +44,24 @@ def infer_roles(run: Run, arguments: Mapping[str, Any], names: Sequence[str]) ->
     for name in changed:
         roles[name] = "zeroed" if all(ignores(name, each) for each in _other_than(arguments[name])) else "inout"
     return roles
+
+
+def refuse_unrepeatable(results: Callable[[], Any]) -> None:
+    """The automatic tolerance follows the reference's own error, so under a random reference anything would pass."""
+
+    def sampled() -> list[torch.Tensor]:
+        dense = [each for each in tree_leaves(results()) if torch.is_tensor(each) and each.layout == torch.strided]
+        return [each.flatten()[:: 1 + each.numel() // _VALUES_COMPARED].clone() for each in dense]
+
+    for pair in zip(sampled(), sampled(), strict=False):
+        step = torch.finfo(pair[0].dtype).eps if pair[0].is_floating_point() else 0
+        first, second = (each.cpu().to(torch.complex128).nan_to_num(0, 0, 0) for each in pair)
+        allowed = max(_SAME_OVERALL, _SAME_IN_STEPS * step) * first.norm()
+        if first.shape != second.shape or (first - second).norm() > allowed:
+            raise BadInput(
+                "the reference gives other results each time on the same inputs, so nothing can be held against it: "
+                "turn off its dropout or other random numbers, and let it keep no state between calls"
+            )
 
 
 def count_work(run: Run | None, arguments: Mapping[str, Any], roles: Mapping[str, Role], *, tf32: bool = False) -> Work:

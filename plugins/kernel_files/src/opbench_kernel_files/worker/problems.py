@@ -11,11 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from opbench import BadInput, Case, Op, Work
-from opbench_kernel_files.model import OWN_CASES, ProblemSpec, Role
+from opbench_kernel_files.model import OWN_CASES, TAKEN_BY_SWEEPS, ProblemSpec, Role
 from opbench_kernel_files.worker import buffers, guards, probing
 from opbench_kernel_files.worker.reference import Reference
-
-_TAKEN_BY_SWEEPS = ("backend", "backends", "mode", "modes", "preset")
 
 
 class Draft(NamedTuple):
@@ -37,6 +35,9 @@ def file_op(
     """`cases` are the templates that run unless the user says otherwise; `fields` go to `Op`."""
     tolerances = {f"bench.{name}": value for name, value in (reference.tolerances if reference else {}).items()}
     fields.setdefault("dtypes", ("tf32",) if spec.tf32 else ())
+    if reference and tolerances:
+        # Its author chose them for its own dtypes. With `atol = 0`, no rounded result would equal a float64 truth.
+        fields["truth"] = lambda _, groups: _run_reference(reference, **groups)
     return Op(
         name=spec.name,
         inputs=lambda case: _grouped(spec, draft(case), case),
@@ -52,7 +53,7 @@ def file_op(
 
 def key_aliases(params: Mapping[str, Any]) -> dict[str, str]:
     """A parameter called `mode` needs a second name to get past the sweep's own."""
-    return {f"arg_{name}": name for name in params if name.lower() in _TAKEN_BY_SWEEPS}
+    return {f"arg_{name}": name for name in params if name.lower() in TAKEN_BY_SWEEPS}
 
 
 def ungrouped(
@@ -105,6 +106,12 @@ def _work(spec: ProblemSpec, reference: Reference | None, case: Case, groups: di
         work = probing.count_work(None, arguments, roles | dict.fromkeys(blank, "out"), tf32=tf32)
         return Work(dtype=work.dtype) if case.recorded["lengths_guessed"] else work
     run = functools.partial(reference, writable=written)
+
+    def results() -> list[Any]:
+        copies = buffers.copies_of(arguments)
+        return [run(copies), *(copies[name] for name in written)]
+
+    probing.refuse_unrepeatable(results)
     if spec.form != "signature":
         # Their outputs are all `inout`, to keep the values that they were given. Not all are read.
         seen = probing.infer_roles(run, arguments, written)
