@@ -34,8 +34,9 @@ def copy(x: Tensor, **_: Any) -> Tensor:
     return x
 
 
-def swap(x: Tensor, y: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
-    return y.clone(), x.clone()
+def swap(x: Tensor, y: Tensor, **_: Any) -> tuple[Tensor, ...]:
+    # Stacked, since torch.compile drops the clones of complex values and then reads what it has overwritten.
+    return torch.stack([y, x]).unbind()
 
 
 def scal(alpha: complex, x: Tensor, **_: Any) -> Tensor:
