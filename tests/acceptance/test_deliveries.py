@@ -3,7 +3,7 @@
 import pytest
 
 import opbench
-from support.acceptance import EXAMPLES, GOLDEN, QUICK, attr, outcomes, spec, tensor, verdict_in
+from support.acceptance import EXAMPLES, GOLDEN, QUICK, attr, outcomes, save, spec, tensor, verdict_in
 
 OUT = tensor("out", "out", ["<from_input>"])
 ANY_RATIO = {"target_ratio": 1e-6, "case_selection": {"include_precision_tags": ["bndhi"]}}
@@ -100,6 +100,23 @@ def test_an_installed_op_is_the_truth_under_other_parameter_names(accept):
 def test_a_kernel_file_that_writes_into_a_buffer(accept, write):
     kernel = write("neg.py", "def solve(self, out, n):\n    out.view(-1)[:n] = -self.reshape(-1)\n")
     assert accept(spec(), backend=kernel, golden=GOLDEN)["state"] == "PASSED"
+
+
+def test_a_kernel_that_does_not_fit_the_spec_is_bad_input(cli, write, tmp_path):
+    kernel = write("neg.py", "def solve(self, out, rows, cols):\n    out.copy_(-self)\n")
+    outcome = cli("accept", save(tmp_path / "spec.json", spec()), "--backend", kernel, "--out", "out", *QUICK)
+    assert (outcome.code, (tmp_path / "out").exists()) == (2, False)
+    assert "give --bind rows=" in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("setting", "risks"), [("repeat=1", ["repeat was 1, and perf.repeat is 20"] * 2), ("repeat=21", [])]
+)
+def test_fewer_calls_than_the_spec_prescribes_are_a_risk(accept, tmp_path, setting, risks):
+    verdict = accept(spec(perf=ANY_RATIO, operator_class="structural"), "-self", "--set", setting)
+    assert verdict["state"] == ("PASSED_WITH_RISK" if risks else "PASSED")
+    assert [each["message"].partition(": ")[2] for each in verdict["risks"]] == risks
+    assert f"cache=warm warmup=5 {setting}" in (tmp_path / "out" / "acceptance.md").read_text()
 
 
 def test_a_kernel_slower_than_the_built_in_fails(accept):

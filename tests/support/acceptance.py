@@ -7,7 +7,7 @@ import opbench
 from opbench_acceptance.cases.plan import Plan
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples" / "acceptance"
-QUICK = ("--set", "peak_bw=1", "--set", "peak_flops=1", "--set", "cache=warm", "--set", "warmup=0", "--set", "repeat=6")
+QUICK = ("--set", "peak_bw=1", "--set", "peak_flops=1", "--set", "cache=warm")
 EXCEPTION = {"when_us_below": 10, "abs_gap_us_within": 3}
 GOLDEN = "import numpy as np\n\ndef golden_fn(inputs, attrs):\n    return np.negative(inputs[0])\n"
 

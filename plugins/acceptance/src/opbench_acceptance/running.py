@@ -17,6 +17,7 @@ from opbench_acceptance.request import Request, read_supplied, refuse_used
 from opbench_acceptance.spec.authority import SNAPSHOT_FILE
 from opbench_acceptance.spec.document import Spec
 from opbench_acceptance.spec.perf import CHAIN, GPU, OTHER_DTYPE
+from opbench_kernel_files.model import UNBOUND
 from opbench_kernel_files.sources import kernel_source
 
 _SETTINGS = (
@@ -53,6 +54,8 @@ def run(request: Request, plan: Plan) -> Path:
     baseline = None if files.BASELINE_TIMES in supplied else _baseline_backend(plan.spec, backend)
     sources = [source, *([_kernel_source(kernel, plan.spec, backend, source, request.bind)] if kernel else [])]
     jobs = _jobs(request, plan, sources, backend, baseline)
+    if kernel:
+        _refuse_unbound(kernel, [job for job in jobs if job.backend == backend], plan)
     folder = request.out or opbench.new_run_folder()
     inputs = {
         files.SPEC: request.spec,
@@ -92,6 +95,15 @@ def _kernel_source(path: Path, spec: Spec, backend: str, op_source: Source, bind
         raise BadInput(f"--bind takes PARAMETER=EXPRESSION, not {odd[0]!r}")
     bind = {name.strip(): value for name, _, value in (each.partition("=") for each in bindings)}
     return kernel_source(path, spec.name, backend=backend, bind=bind, op_sources=[op_source])
+
+
+def _refuse_unbound(kernel: Path, jobs: Sequence[Job], plan: Plan) -> None:
+    """Parameters that do not fit are bad input and no verdict on the kernel, so one small case tries them first."""
+    cases = [(plan.by_id[job.case["case_id"]], job) for job in jobs]
+    _, job = min(cases, key=lambda each: (each[0].may_be_undefined, each[0].elements))
+    [row] = opbench.execute([evolve(job, settings=evolve(job.settings, check_only=True, save=False))])
+    if UNBOUND in row.extra:
+        raise BadInput(f"{kernel} does not fit the spec: {row.reason}")
 
 
 def _beside(spec_file: Path, spec: Spec, name: str) -> Path | None:

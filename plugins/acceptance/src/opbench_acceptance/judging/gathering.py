@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from opbench import BadInput, Result, load
 from opbench_acceptance import folder as files
@@ -14,9 +15,11 @@ from opbench_acceptance.judging.verdict import Evidence
 from opbench_acceptance.protocol import CALLS, MARK
 from opbench_acceptance.spec.authority import SNAPSHOT_FILE
 from opbench_acceptance.spec.document import read_spec
-from opbench_acceptance.spec.perf import GPU
-from opbench_acceptance.times.supplied import Supplied, misfits, time_of
+from opbench_acceptance.spec.perf import GPU, Perf
+from opbench_acceptance.times.supplied import Supplied, misfits, sampled_time_of
 from opbench_acceptance.writing.figure import figure_name
+
+_TIMING_SETTINGS = ("scope", "cache", "warmup", "repeat", "budget", "rounds", "sustain")
 
 
 def gather(folder: Path) -> Evidence:
@@ -44,7 +47,7 @@ def gather(folder: Path) -> Evidence:
         precision[case.id] = precision_row(plan, case, row, folder if intact else None)
     needed = [key for key in plan.timed if precision[key].verdict != "undefined"]
     timings = _supplied(folder, files.CANDIDATE_TIMES)
-    candidate = _candidate_times(timings, own)
+    candidate = _candidate_times(timings, own, plan.spec.perf) if plan.spec.perf else {}
     baseline, origin, problems = _baseline_times(folder, plan, manifest, rows, needed, candidate)
     first = next(iter(own.values()), None)
     own_baseline = manifest.baseline_backend == origin == manifest.backend
@@ -67,6 +70,7 @@ def gather(folder: Path) -> Evidence:
         candidate=candidate,
         baseline=baseline,
         baseline_origin=origin,
+        timing_settings=_timing_settings(rows),
         problems=tuple(problems),
         figure=files.content(folder, figure_name(plan.spec)),
         damage=(*damage, *spoiled.values()),
@@ -111,19 +115,26 @@ def _spoiled_tensors(folder: Path, rows: list[Result]) -> dict[str, str]:
     }
 
 
-def _reading(row: Result) -> Reading:
-    return time_of(row) or (f"{row.status}: {row.reason}" if row.reason else f"the row is {', '.join(row.flags)}")
+def _reading(row: Result, perf: Perf) -> Reading:
+    why_none = f"{row.status}: {row.reason}" if row.reason else f"the row is {', '.join(row.flags)}"
+    return sampled_time_of(row, perf) or why_none
+
+
+def _timing_settings(rows: list[Result]) -> dict[str, Any]:
+    settings = next((row.settings for row in rows if row.timing), None)
+    chosen = {name: getattr(settings, name) for name in _TIMING_SETTINGS} if settings else {}
+    return {name: value for name, value in chosen.items() if value is not None}
 
 
 def _supplied(folder: Path, name: str) -> Supplied | None:
     return files.read_record(folder, name, Supplied) if (folder / name).exists() else None
 
 
-def _candidate_times(supplied: Supplied | None, own: Mapping[str, Result]) -> dict[str, Reading]:
+def _candidate_times(supplied: Supplied | None, own: Mapping[str, Result], perf: Perf) -> dict[str, Reading]:
     if supplied is None:
-        return {key: _reading(row) for key, row in own.items()}
+        return {key: _reading(row, perf) for key, row in own.items()}
     times, absent = supplied.times(), f"{supplied.origin} has none for it"
-    return {key: times.get(key, absent) if row.status == "ok" else _reading(row) for key, row in own.items()}
+    return {key: times.get(key, absent) if row.status == "ok" else _reading(row, perf) for key, row in own.items()}
 
 
 def _baseline_times(
@@ -148,7 +159,7 @@ def _baseline_times(
         return dict.fromkeys(needed, "none has been supplied"), None, []
     else:
         origin = manifest.baseline_backend
-        found = {key: _reading(row) for key, row in _by_case(rows, origin).items()}
+        found = {key: _reading(row, perf) for key, row in _by_case(rows, origin).items()}
     times = {key: found.get(theirs, f"{origin} has none for it") for key, theirs in keys.items()}
     if perf.baseline != GPU:
         times = {key: _on_same_hardware(time, candidate.get(key, "")) for key, time in times.items()}

@@ -82,7 +82,7 @@ class Time:
     platform: str | None = None
     flags: tuple[str, ...] = ()
     cautions: tuple[str, ...] = ()
-    """How a supplied time falls short of the sampling policy."""
+    """How it falls short of the spec's counts, or of the sampling policy for a GPU file."""
 
 
 @frozen(kw_only=True)
@@ -167,6 +167,8 @@ class PerfSummary:
     origin: str | None
     """The backend or the file that the baseline's times came from."""
     target_ratio: float | None
+    settings: dict[str, Any] = field(factory=dict)
+    """How the run timed its cases, whether the spec or `--set` chose it."""
     counts: dict[str, int]
     problems: tuple[Problem, ...]
 

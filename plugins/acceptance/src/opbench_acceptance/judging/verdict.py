@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from attrs import evolve, field, frozen
 
@@ -49,6 +50,7 @@ class Evidence:
     candidate: Mapping[str, Reading] = field(factory=dict)
     baseline: Mapping[str, Reading] = field(factory=dict)
     baseline_origin: str | None = None
+    timing_settings: dict[str, Any] = field(factory=dict)
     problems: tuple[Problem, ...] = ()
     figure: bytes | None = None
     damage: tuple[str, ...] = ()
@@ -189,6 +191,7 @@ def _summary(evidence: Evidence, rows: Sequence[CaseRow]) -> PerfSummary | None:
         baseline=perf.baseline,
         origin=evidence.baseline_origin,
         target_ratio=perf.target_ratio,
+        settings=evidence.timing_settings,
         counts=dict(Counter(row.status for row in timed.values())),
         problems=(*evidence.problems, *cautions),
     )

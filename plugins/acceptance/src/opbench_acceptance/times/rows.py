@@ -10,7 +10,7 @@ from opbench_acceptance import folder as files
 from opbench_acceptance.protocol import MARK
 from opbench_acceptance.spec.perf import Perf
 from opbench_acceptance.times.profiles import LAUNCHES, time_of_call
-from opbench_acceptance.times.supplied import Entry, Supplied, time_of
+from opbench_acceptance.times.supplied import Entry, Supplied, sampled_time_of, time_of
 
 
 def read_rows(path: Path, case_ids: Collection[str], perf: Perf) -> Supplied:
@@ -40,7 +40,7 @@ def read_rows(path: Path, case_ids: Collection[str], perf: Perf) -> Supplied:
 def _entry(case_id: str, rows: list[Result], perf: Perf, where: str) -> Entry:
     if all(LAUNCHES in row.extra for row in rows):
         return Entry(case_id=case_id, time=time_of_call(rows, perf, where))
-    if len(rows) > 1 or not (time := time_of(rows[0])):
+    if len(rows) > 1 or not (time := sampled_time_of(rows[0], perf)):
         raise BadInput(f"{where}: there is more than one time")
     return Entry(case_id=case_id, time=time, inputs_sha256=rows[0].extra.get(MARK, {}).get("inputs_sha256"))
 

@@ -4,12 +4,13 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from opbench import Result
 from opbench_acceptance.cases.case import Operand, SpecCase
 from opbench_acceptance.cases.plan import Plan
 from opbench_acceptance.judging.records import Problem, Time
+from opbench_acceptance.spec.perf import Perf
 
 _NOT_A_GPU = re.compile(r"ascend|atlas|昇腾|xeon|epyc|(?<![a-z])[nct]pu(?![a-z])", re.IGNORECASE)
 _GPU = re.compile(
@@ -60,6 +61,19 @@ def time_of(row: Result) -> Time | None:
         platform=row.platform,
         flags=row.flags,
     )
+
+
+def sampled_time_of(row: Result, perf: Perf) -> Time | None:
+    """The row's time, with a caution for each count that falls short of the spec's."""
+    if (time := time_of(row)) is None or row.timing is None:
+        return None
+    counts = {"warmup": row.settings.warmup, "repeat": row.settings.repeat or len(row.timing.samples_us) or None}
+    cautions = (
+        f"{name} was {count}, and perf.{name} is {perf.settings[name]}"
+        for name, count in counts.items()
+        if count is not None and count < perf.settings[name]
+    )
+    return evolve(time, cautions=tuple(cautions))
 
 
 def misfits(supplied: Supplied, plan: Plan, needed: Collection[str], *, gpu: bool) -> list[Problem]:

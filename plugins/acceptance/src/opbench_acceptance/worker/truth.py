@@ -91,13 +91,9 @@ def _evaluate(spec: Spec, function: Function, case: SpecCase, inputs: Tensors) -
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return (
-        tensor.to(torch.complex128)
-        if tensor.is_complex()
-        else tensor.double()
-        if tensor.is_floating_point()
-        else tensor
-    )
+    if tensor.is_complex():
+        return tensor.to(torch.complex128)
+    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def _as_tensor(value: Any) -> torch.Tensor:

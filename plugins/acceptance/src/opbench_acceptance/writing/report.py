@@ -62,6 +62,8 @@ def _facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
         if ratios := [row.performance.ratio for row in verdict.cases if row.performance and row.performance.ratio]:
             text += f"; ratios from {min(ratios):#.4g} to {max(ratios):#.4g}"
         yield "performance", text
+        if perf.settings:
+            yield "timed with", format_case(perf.settings)
     if signed := verdict.sign_off:
         yield (
             "sign-off",
