@@ -71,6 +71,17 @@ def test_the_sanitizer_and_the_profiler(cli, write):
     assert [each["blocks"] for each in summary["profile"]["kernels"]] == [1024]
 
 
+def test_guard_bands_do_not_hide_a_model_s_overrun_from_the_sanitizer(cli, write):
+    right = (EXAMPLES / "kernelbench/solution.py").read_text()
+    unmasked = write("unmasked.py", right.replace("features), mask=offsets < count)", "features))"))
+    arguments = ("--ref", EXAMPLES / "kernelbench/problem.py", "--batch_size=3", "--features=100", "--sanitize")
+    _, summary = run_kernel(cli, unmasked, *arguments, quick=PEAKS)
+    assert summary["error"] == "the call wrote outside the tensor that it returns"
+    if summary["sanitizer"]["verdict"] == "unavailable":
+        pytest.skip(summary["sanitizer"]["summary"][0])
+    assert "Invalid __global__ write" in summary["sanitizer"]["memcheck"]["places"][0]
+
+
 def test_habits_of_real_files(cli, write):
     """Two versions with the same names and statics, one that expects host memory, and one that calls cuBLAS."""
     write("ref.py", "def reference(x, y, factor):\n    y.copy_(x * factor)")

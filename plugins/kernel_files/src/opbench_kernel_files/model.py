@@ -117,6 +117,8 @@ class KernelSpec:
     build: Build = Build()
     op_sources: tuple[Source, ...] = ()
     """Where to find an op that is not installed, to learn the shapes of its results."""
+    guarded: bool = True
+    """False under a sanitizer, to which an overrun into a guard band would be a valid access."""
 
 
 @frozen(kw_only=True)

@@ -10,7 +10,18 @@ from typing import Any
 import click
 from attrs import evolve
 
-from opbench import BadInput, Job, OpbenchError, Result, Unsupported, execute_with_progress, load_runs, log, to_json
+from opbench import (
+    BadInput,
+    Job,
+    OpbenchError,
+    Result,
+    Source,
+    Unsupported,
+    execute_with_progress,
+    load_runs,
+    log,
+    to_json,
+)
 from opbench_kernel_files import planning, reproducing, summary
 from opbench_kernel_files.model import Findings, Kernel
 from opbench_kernel_files.outcome import Compiled, Outcome
@@ -128,17 +139,18 @@ def _run_tools(outcome: Outcome, jobs: Collection[Job]) -> None:
 
 
 def _job_of(row: Result, jobs: Collection[Job]) -> Job:
-    """The row's job, told the roles of its buffers so that the reference need not run under the tool."""
+    """The row's job as a tool runs it: with no guard bands, and with the roles known so that no reference runs."""
     job = next(
         each
         for each in jobs
         if (each.candidate, each.case, each.mode, each.settings) == (row.candidate, row.case, row.mode, row.settings)
     )
     roles = {each["name"]: each["role"] for each in row.extra.get("arguments", ()) if "role" in each}
-    sources = [
-        evolve(each, args=each.args | {"buffers": each.args["buffers"] | {"roles": roles}})
-        if each.loader == PROBLEM_LOADER and roles
-        else each
-        for each in job.sources
-    ]
-    return evolve(job, sources=tuple(sources))
+
+    def for_tool(source: Source) -> Source:
+        if source.loader == PROBLEM_LOADER and roles:
+            return evolve(source, args=source.args | {"buffers": source.args["buffers"] | {"roles": roles}})
+        is_kernel = source.args.get("candidate") == row.candidate
+        return evolve(source, args=source.args | {"guarded": False}) if is_kernel else source
+
+    return evolve(job, sources=tuple(map(for_tool, job.sources)))

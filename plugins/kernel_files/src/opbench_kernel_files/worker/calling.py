@@ -76,7 +76,7 @@ class _OnProblem:
                 raise BadInput(str(misfit)) from None
         before = buffers.preview(inputs)
         call = functools.partial(self._entry.function, **self._binding.arguments(inputs))
-        result = guards.refuse_overruns(lambda: {guards.RESULT: call()}, self._case.device)[guards.RESULT]
+        result = guards.watched(call, self._case.device) if self._spec.guarded else call()
         written = outputs or {f"output{index or ''}": each for index, each in enumerate(tree_leaves(result))}
         self._case.record("preview", {"before": before, "after": buffers.preview(written)})
         return None if outputs else result
@@ -95,7 +95,8 @@ class _OnOp:
         if self._binding is None:
             with _marking_bad_input(self._case):
                 self._binding = self._bind(inputs)
-                self._rehearse(self._binding.arguments(inputs))
+                if self._spec.guarded:
+                    self._rehearse(self._binding.arguments(inputs))
         return self._differentiable(self._binding.arguments(inputs))
 
     def forward(self, arguments: Mapping[str, Any]) -> Any:
@@ -137,7 +138,8 @@ class _OnOp:
         if binding.outputs and self._case.mode != "fwd" and not self._backward:
             raise Unsupported(f"the file has no backward pass: define {BACKWARD}, or return a differentiable result")
         if binding.outputs:
-            self._outputs = guards.with_guards(self._blank(binding.outputs, inputs))
+            blank = self._blank(binding.outputs, inputs)
+            self._outputs = guards.with_guards(blank) if self._spec.guarded else blank
             refuse_misfits(self._entry.parameters, self._outputs)
         return binding
 

@@ -64,6 +64,11 @@ def refuse_overruns(call: Callable[[], Named], device: torch.device, given: Name
     return results
 
 
+def watched(call: Callable[[], Any], device: torch.device) -> Any:
+    """`refuse_overruns`, for a call whose arguments someone else watches."""
+    return refuse_overruns(lambda: {RESULT: call()}, device)[RESULT]
+
+
 def refuse_stray_reads(call: Callable[[dict[str, Any]], Any], arguments: Mapping[str, Any], result: Any) -> None:
     """`result` is that of `call` on guarded arguments. Any NaN in it that goes away with their bands came from them."""
 

@@ -62,7 +62,7 @@ def model_call(model_class: Callable[..., torch.nn.Module], *, guarded: bool = F
             # Rounded to the case's dtype first, so that the float64 truth has the very same weights.
             models[key] = model.to(torch_dtype(dtype)).to(*key)
             if guarded:
-                return guards.refuse_overruns(lambda: {guards.RESULT: models[key](*args)}, key[0])[guards.RESULT]
+                return guards.watched(lambda: models[key](*args), precision.device)
         return models[key](*args)
 
     return call

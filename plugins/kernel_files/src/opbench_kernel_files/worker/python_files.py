@@ -46,7 +46,7 @@ def _build(spec: KernelSpec, path: Path, case: Case, *, needs_device: bool) -> C
         raise BadInput(f"{path.name} does not define {spec.entry}")
     if spec.form == "kernelbench":
         kernelbench.lend_sizes(module, case)
-        return kernelbench.model_call(function, guarded=True)
+        return kernelbench.model_call(function, guarded=spec.guarded)
     backward = getattr(module, BACKWARD, None)
     return callable_for(_entry(function), backward and _entry(backward), case, spec)
 
