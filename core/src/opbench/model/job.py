@@ -68,3 +68,8 @@ class Job:
             settings=self.settings,
             **outcome,
         )
+
+
+def is_trusted(job: Job) -> bool:
+    """A baseline, which a sealed run holds no rule against."""
+    return job.candidate is None and job.backend in (job.baseline, "torch", "torch-compile")

@@ -54,6 +54,21 @@ class Lane:
             self.retire()
             raise
 
+    def prepare(self, groups: Sequence[Sequence[Job]]) -> None:
+        """Gives sealed groups a head start. A failure here is nobody's, since `run` then does the same work alone."""
+        runnable = ([job for job in group if job.settings.sealed and not job.unsupported] for group in groups)
+        if not (sealed := [group for group in runnable if group]):
+            return
+        worker, self._used = self._ready(), True
+        limit = max(group[0].settings.timeout for group in sealed) + _REFERENCE_GRACE_SECONDS
+        with contextlib.suppress(Died, TimeoutError):
+            worker.send(request="prepare", groups=sealed, folder=self._folder and str(self._folder))
+            while "running" in (message := worker.receive(limit)):
+                pass
+            if "answer" in message:
+                return
+        self.retire()
+
     def run(self, jobs: Sequence[Job]) -> list[Result]:
         """A row for each job of a group, in order."""
         rows = {

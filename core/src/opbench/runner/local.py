@@ -1,6 +1,5 @@
 """The executor that runs jobs on this machine: a lane for each device, fed from one queue."""
 
-import math
 import queue
 import threading
 from collections import defaultdict, deque
@@ -10,28 +9,24 @@ from pathlib import Path
 from opbench.model.device import Environment
 from opbench.model.job import Job
 from opbench.model.result import Result
+from opbench.runner.batches import Batch, batches_of
 from opbench.runner.lane import Lane
 from opbench.runner.peaks import environment_with_peaks
 from opbench.runner.rounds import run_rounds
 from opbench.store.locks import Abandoned, device_lock, is_locked
 
-_GROUPS_A_BATCH = 32
-"""Groups that share the fresh worker of each round. More would hold finished work back for longer."""
-
-Batch = list[Sequence[Job]]
 Event = Environment | Sequence[Result]
 
 
 def run_locally(groups: Sequence[Sequence[Job]], folder: Path | None = None) -> Iterator[Event]:
     """Yields each device's environment, then the rows of each group as it ends."""
-    waiting: dict[tuple[str, ...], deque[Batch]] = defaultdict(deque)
+    runnable: dict[tuple[str, ...], list[Sequence[Job]]] = defaultdict(list)
     for group in groups:
         if all(job.unsupported for job in group):
             yield [job.result(status="unsupported", reason=job.unsupported) for job in group]
         else:
-            # Each device gets a batch, even in a small sweep.
-            size = min(_GROUPS_A_BATCH, math.ceil(len(groups) / len(group[0].device_ids)))
-            _enqueue(waiting[group[0].device_ids], group, size)
+            runnable[group[0].device_ids].append(group)
+    waiting = {device_ids: deque(batches_of(theirs)) for device_ids, theirs in runnable.items()}
     events: queue.SimpleQueue[Event | BaseException | None] = queue.SimpleQueue()
     lanes = []
     ended = threading.Event()
@@ -52,14 +47,6 @@ def run_locally(groups: Sequence[Sequence[Job]], folder: Path | None = None) -> 
         ended.set()
         for lane, _ in lanes:
             lane.stop()
-
-
-def _enqueue(batches: deque[Batch], group: Sequence[Job], size: int) -> None:
-    rounds = group[0].settings.rounds
-    if rounds > 1 and batches and len(batches[-1]) < size and batches[-1][0][0].settings.rounds == rounds:
-        batches[-1].append(group)
-    else:
-        batches.append([group])
 
 
 def _drive(

@@ -17,9 +17,13 @@ def run_rounds(lane: Lane, groups: Sequence[Sequence[Job]]) -> Iterator[list[Res
     for number in range(1, count + 1):
         if count > 1:
             lane.renew()
-        for group, rounds in zip(groups, history, strict=True):
-            going = [index for index, earlier in enumerate(rounds) if not earlier or earlier[-1].timing]
-            for index, row in zip(going, lane.run([group[index] for index in going]), strict=True):
+        going = [
+            {index: group[index] for index, earlier in enumerate(rounds) if not earlier or earlier[-1].timing}
+            for group, rounds in zip(groups, history, strict=True)
+        ]
+        lane.prepare([list(jobs.values()) for jobs in going])
+        for jobs, rounds in zip(going, history, strict=True):
+            for index, row in zip(jobs, lane.run(list(jobs.values())), strict=True):
                 rounds[index].append(row)
             if number == count:
                 yield [merge_rounds(each) for each in rounds]

@@ -11,13 +11,12 @@ from opbench.model.job import Job, Source
 from opbench.model.result import Result
 from opbench.processes.channel import Channel
 from opbench.store.locks import LOCKS_VARIABLE
-from opbench.worker import calibration, describing, hardware, real_inputs
+from opbench.worker import calibration, describing, hardware, real_inputs, sealed
 from opbench.worker.case import Case
 from opbench.worker.entrant import DeviceFault
 from opbench.worker.group import Group
 from opbench.worker.platform import Platform
 from opbench.worker.registry import registry
-from opbench.worker.sealed import SealedGroup
 
 
 def serve(channel: Channel) -> None:
@@ -75,9 +74,13 @@ class _Worker:
     def self_check(self) -> Any:
         return calibration.self_check(self._platform)
 
+    def prepare(self, groups: list[list[Any]], folder: str | None) -> None:
+        planned = [[from_data(each, Job) for each in jobs] for jobs in groups]
+        sealed.prepare(planned, self._platform, Path(folder) if folder else None, self._announce)
+
     def run(self, jobs: list[Any], folder: str | None) -> None:
         group = [from_data(each, Job) for each in jobs]
-        kind = SealedGroup if group[0].settings.sealed else Group
+        kind = sealed.SealedGroup if group[0].settings.sealed else Group
         kind(group, self._platform, Path(folder) if folder else None, self._announce, self._report).run()
 
     def _announce(self, job: int | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from opbench.errors import OpbenchError
 from opbench.model.codec import to_json
-from opbench.model.job import Job
+from opbench.model.job import Job, is_trusted
 from opbench.worker.platform import Platform
 from opbench.worker.sealed.cell import Cell
 from opbench.worker.sealed.messages import Ended
@@ -27,9 +27,7 @@ class Owner(NamedTuple):
 
 
 def owner_of(job: Job) -> Owner | None:
-    """`None` for a baseline, which is trusted."""
-    trusted = job.candidate is None and job.backend in (job.baseline, "torch", "torch-compile")
-    return None if trusted else Owner(job.op, job.backend, job.candidate, to_json(job.sources))
+    return None if is_trusted(job) else Owner(job.op, job.backend, job.candidate, to_json(job.sources))
 
 
 class Cells:

@@ -10,7 +10,7 @@ from typing import Any
 from attrs import evolve, field, frozen
 
 from opbench.errors import Rejected, Unsupported
-from opbench.model.job import Job
+from opbench.model.job import Job, is_trusted
 from opbench.model.keys import contest, job_key
 from opbench.model.op import Implementation
 from opbench.model.result import Result, Timing
@@ -50,7 +50,7 @@ class SealedGroup(Group):
             self._cells.turn_to([self._op.name])
             if self._platform.asynchronous:  # On a host they would only compete with the job for its cores.
                 self._cells.start(map(owner_of, unheard))
-            for entrant in sorted(self._running, key=lambda each: not _is_trusted(each.job)):
+            for entrant in sorted(self._running, key=lambda each: not is_trusted(each.job)):
                 prepared = PREPARED.rows.pop(job_key(entrant.job), None)
                 self._report(entrant.index, prepared or self._hear_alone(entrant))
 
@@ -98,13 +98,13 @@ class SealedGroup(Group):
 
     def _may_rehearse(self, job: Job) -> bool:
         """Not where torch is allowed: its compiler would keep on disk what it had tuned on a busy device."""
-        return not (_is_trusted(job) or self._settings.allow_torch)
+        return not (is_trusted(job) or self._settings.allow_torch)
 
     def _admit(self, entrant: Entrant) -> Supplied:
         job = entrant.job
         supplied = registry(job.sources).supplied_implementations[self._op.name][job.backend, job.candidate]
         entrant.implementation = supplied.item
-        self._refuse_unsealable(supplied.item, trusted=_is_trusted(job))
+        self._refuse_unsealable(supplied.item, trusted=is_trusted(job))
         if lost := self._cells.lost.get(owner_of(job)):
             raise Ended(lost["status"], f"not run, after an earlier case: {lost['reason']}", flags=("not_run",))
         return supplied
@@ -124,7 +124,7 @@ class SealedGroup(Group):
         scratch = tempfile.TemporaryDirectory(prefix="opbench-", ignore_cleanup_errors=True)
         try:
             with scratch, self._cells.lend(owner_of(job)) as cell:
-                hearing = Hearing(court, entrant, entrant.implementation, cell, trusted=_is_trusted(job))
+                hearing = Hearing(court, entrant, entrant.implementation, cell, trusted=is_trusted(job))
                 order = self._order(job, supplied, scratch.name)
                 if alone or self._why_untimed(entrant):
                     return self._proceed(entrant, hearing, order, first)
@@ -149,7 +149,7 @@ class SealedGroup(Group):
             extra["wall_us"] = series.wall_us()
             flags = () if timing else ("no_device_work",)
             extra["floor_us"] = self._hold_to_floor(entrant.job, timing)
-            if not _is_trusted(entrant.job):
+            if not is_trusted(entrant.job):
                 self._audit(series, hearing, order)
         if self._settings.allow_torch or not self._settings.check_only:
             hearing.check_again()
@@ -181,7 +181,7 @@ class SealedGroup(Group):
             work = evolve(work, flops=None)  # Counted by running a reference, whose algebra may be wasteful.
         least_us = clock.least_possible_us(job.result(status="ok", work=work), self._platform)
         took_us = timing.median_us or 0 if timing else 0
-        if self._floor_holds and took_us < least_us and (_is_trusted(job) or self._floor_failed_earlier()):
+        if self._floor_holds and took_us < least_us and (is_trusted(job) or self._floor_failed_earlier()):
             self._floor_holds = False  # The counts or the peaks are wrong.
         if self._floor_holds and clock.is_impossible(took_us, least_us, self._platform):
             raise Rejected(f"the call reported {took_us:.3g} µs for work that cannot take under {least_us:.3g} µs here")
@@ -215,7 +215,7 @@ class SealedGroup(Group):
             backend=job.backend,
             candidate=job.candidate,
             source=supplied.source,
-            baseline_sources=job.sources if _is_trusted(job) else None,
+            baseline_sources=job.sources if is_trusted(job) else None,
             params={**self._op.params, **job.case},
             mode=job.mode,
             settings=evolve(job.settings, seed=None),
@@ -223,9 +223,5 @@ class SealedGroup(Group):
             mutates=self._op.mutates,
             outputs=self._op.outputs,
             scratch=scratch,
-            protected=() if _is_trusted(job) else (*files, *site.getsitepackages()),
+            protected=() if is_trusted(job) else (*files, *site.getsitepackages()),
         )
-
-
-def _is_trusted(job: Job) -> bool:
-    return owner_of(job) is None

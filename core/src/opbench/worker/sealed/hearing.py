@@ -1,4 +1,4 @@
-"""One sealed job, from its build to its last check. Every call gets new values, and every call is judged."""
+"""One sealed job, from its build to its last check. Every call gets new values, and a candidate's is judged."""
 
 import contextlib
 import time
@@ -88,9 +88,9 @@ class Hearing:
         return series, series.timing()
 
     def check_again(self) -> None:
-        if not self._trusted:
-            problem = self._court.problems.fresh()
-            self._judge(problem, self._call(problem, "traced")[0], "after repeated calls")
+        problem = self._court.problems.fresh()
+        call, _ = self._call(problem, "poisoned" if self._trusted else "traced")
+        self._judge(problem, call, "after repeated calls")
 
     def _build(self, order: Order, first: Problem) -> Call:
         self._cell.wake(self._settings.timeout)
@@ -113,8 +113,10 @@ class Hearing:
     def _timed_round(self, manner: Manner) -> Round:
         problem = self._court.problems.fresh()
         call, done = self._call(problem, manner)
+        if self._trusted:  # Judging costs more than the round, and a baseline is judged before and after.
+            return done
         self._judge(problem, call, "in a timed call")
-        if (sample := done.reading.sample) and not self._trusted:
+        if sample := done.reading.sample:
             if not self._settings.allow_torch:
                 policy.refuse_libraries(sample, self._court.platform)
             if sample.synchronizing and sample.kernels == () and self._computes_on_device(call):

@@ -1,0 +1,97 @@
+"""Sealed implementations start and compile together, and are timed alone."""
+
+from pathlib import Path
+
+import pytest
+from attrs import evolve
+
+import opbench
+from opbench.runner.batches import batches_of
+
+PROBLEMS = Path(__file__).with_name("problems.py")
+QUICK = {"sealed": True, "allow_torch": False, "repeat": 2, "cache": "warm", "peak_flops": 100, "peak_bw": 4000}
+BACKENDS = """
+    import os
+    import time
+    from pathlib import Path
+
+    import numpy as np
+    import torch
+    from opbench import Implementation, hookimpl
+
+    MEETING = Path({meeting!r})
+
+    def blend(x, y):
+        out = torch.empty_like(x)
+        np.add(x.numpy() * y.numpy(), x.numpy(), out=out.numpy())
+        return out
+
+    def awaiting(own, other):
+        def build(case):
+            (MEETING / own).touch()
+            while not (MEETING / other).exists():
+                time.sleep(0.01)
+            return blend
+        return build
+
+    def counting_processes(name, before_call):
+        def build(case):
+            (MEETING / f"{{name}}-{{os.getpid()}}").touch()
+            return lambda x, y: (before_call(), blend(x, y))[1]
+        return build
+
+    def read_the_clock():
+        return time.perf_counter()
+
+    @hookimpl
+    def opbench_implementations():
+        yield Implementation(op="blend", backend="left", build=awaiting("left", "right"))
+        yield Implementation(op="blend", backend="right", build=awaiting("right", "left"))
+        yield Implementation(op="blend", backend="tuner", build=counting_processes("tuner", read_the_clock))
+        yield Implementation(op="blend", backend="plain", build=counting_processes("plain", dict))
+"""
+
+
+@pytest.fixture
+def meeting(tmp_path):
+    (tmp_path / "meeting").mkdir()
+    return tmp_path / "meeting"
+
+
+@pytest.fixture
+def run(write, meeting):
+    plugins = [PROBLEMS, write("backends.py", BACKENDS.format(meeting=str(meeting)))]
+    return lambda backend: opbench.run(
+        "blend", keys=QUICK | {"timeout": 20}, device="cpu", plugin=plugins, backend=backend
+    )
+
+
+def test_two_builds_that_wait_for_each_other_both_end(run):
+    assert [(row.status, len(row.timing.samples_us)) for row in run("left,right")] == [("ok", 2)] * 2
+
+
+def test_only_code_that_read_a_clock_beside_others_gets_a_new_process(run, meeting):
+    assert [row.status for row in run("tuner,plain")] == ["ok", "ok"]
+    assert sorted(file.name.split("-")[0] for file in meeting.iterdir()) == ["plain", "tuner", "tuner"]
+
+
+def sizes(ops, candidates, devices=1, **settings):
+    """The number of groups in each batch, for ops with three cases each."""
+    (job,) = opbench.plan("blend", keys=settings, device="cpu", plugin=[PROBLEMS], backend="torch")
+    job = evolve(job, device_ids=tuple(map(str, range(devices))))
+    groups = [
+        [evolve(job, op=f"op{op}", case={"n": n}, candidate=name) for name in (None, *map(str, range(candidates)))]
+        for op in range(ops)
+        for n in range(3)
+    ]
+    batches = list(batches_of(groups))
+    assert [group for batch in batches for group in batch] == groups
+    return [len(batch) for batch in batches]
+
+
+def test_batches():
+    assert sizes(16, 1, sealed=True) == [14 * 3, 2 * 3]
+    assert sizes(2, 20, sealed=True) == [3, 3]
+    assert sizes(4, 1, devices=2, sealed=True) == [6, 6]
+    assert sizes(12, 1, rounds=2) == [32, 4]
+    assert sizes(1, 1) == [1, 1, 1]
