@@ -7,14 +7,27 @@ import triton
 import triton.language as tl
 
 from opbench_triton.rounding import store_rounded
-from opbench_triton.tiling import NARROW, Tiling, ceil_div, whole_row_tiling
+from opbench_triton.tiling import NARROW, Tiling, ceil_div, power_of_two, whole_row_tiling
 
 _WIDEST_TILE = 8192  # Wider tiles leave so few programs on a multiprocessor that it idles while they sum.
 _NARROW = tl.constexpr(NARROW)
+# Where a sweep of 16-bit rows on Hopper beat the general rule: (over, up to) values a row, then rows and warps a tile.
+_SWEPT_CENTRED = {
+    (128, 256): (16, 4),
+    (256, 512): (2, 2),
+    (768, 1024): (2, 4),
+    (1536, 2048): (1, 4),
+    (3072, 4096): (2, 8),
+    (5120, 6144): (2, 8),
+}
+_SWEPT_UNCENTRED = {(256, 512): (2, 1), (1024, 1536): (1, 1), (2048, 3072): (1, 4), (3072, 4096): (2, 8)}
 
 
 @functools.cache
 def choose_tiling(cols: int, itemsize: int, centred: bool) -> Tiling:
+    for (over, up_to), (rows, warps) in (_SWEPT_CENTRED if centred else _SWEPT_UNCENTRED).items():
+        if itemsize == 2 and over < cols <= up_to:
+            return Tiling(rows=rows, cols=power_of_two(cols), warps=warps)
     if cols <= _WIDEST_TILE:
         return whole_row_tiling(cols, itemsize, reductions=2 if centred else 1)
     # The longer the rows, the fewer may be under way if the second read is to come from L2. Rows that are read
