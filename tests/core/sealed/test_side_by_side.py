@@ -7,6 +7,8 @@ from attrs import evolve
 
 import opbench
 from opbench.runner.batches import batches_of
+from opbench.worker.sealed.cells import Owner
+from opbench.worker.sealed.preparation import Crowd
 
 PROBLEMS = Path(__file__).with_name("problems.py")
 QUICK = {"sealed": True, "allow_torch": False, "repeat": 2, "cache": "warm", "peak_flops": 100, "peak_bw": 4000}
@@ -40,6 +42,14 @@ BACKENDS = """
             return lambda x, y: (before_call(), blend(x, y))[1]
         return build
 
+    def stalling(name, times):
+        def build(case):
+            (MEETING / f"{{name}}-{{os.getpid()}}").touch()
+            if len(list(MEETING.glob(f"{{name}}-*"))) <= times:
+                time.sleep(600)
+            return blend
+        return build
+
     def read_the_clock():
         return time.perf_counter()
 
@@ -49,6 +59,8 @@ BACKENDS = """
         yield Implementation(op="blend", backend="right", build=awaiting("right", "left"))
         yield Implementation(op="blend", backend="tuner", build=counting_processes("tuner", read_the_clock))
         yield Implementation(op="blend", backend="plain", build=counting_processes("plain", dict))
+        for name, times in (("slowed", 1), ("hung", 9)):
+            yield Implementation(op="blend", backend=name, build=stalling(name, times))
 """
 
 
@@ -61,8 +73,8 @@ def meeting(tmp_path):
 @pytest.fixture
 def run(write, meeting):
     plugins = [PROBLEMS, write("backends.py", BACKENDS.format(meeting=str(meeting)))]
-    return lambda backend: opbench.run(
-        "blend", keys=QUICK | {"timeout": 20}, device="cpu", plugin=plugins, backend=backend
+    return lambda backend, **keys: opbench.run(
+        "blend", keys=QUICK | {"timeout": 20} | keys, device="cpu", plugin=plugins, backend=backend
     )
 
 
@@ -71,8 +83,21 @@ def test_two_builds_that_wait_for_each_other_both_end(run):
 
 
 def test_only_code_that_read_a_clock_beside_others_gets_a_new_process(run, meeting):
-    assert [row.status for row in run("tuner,plain")] == ["ok", "ok"]
+    assert [row.status for row in run("tuner,plain", check_only=[False, True])] == ["ok"] * 4
     assert sorted(file.name.split("-")[0] for file in meeting.iterdir()) == ["plain", "tuner", "tuner"]
+
+
+def test_a_job_that_ran_out_of_time_beside_another_is_tried_alone(run):
+    assert [row.status for row in run("slowed,hung", timeout=4)] == ["ok", "timeout"]
+
+
+def test_a_timeout_stands_only_if_the_others_had_long_finished():
+    left, right = (Owner("blend", name, None, "") for name in ("left", "right"))
+    crowd = Crowd([left, right])
+    assert not crowd.has_left_one_alone(seconds=0)
+    crowd.leave(left)
+    assert crowd.has_left_one_alone(seconds=0)
+    assert not crowd.has_left_one_alone(seconds=60)
 
 
 def sizes(ops, candidates, devices=1, **settings):

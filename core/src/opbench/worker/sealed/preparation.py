@@ -4,8 +4,9 @@ Nothing is timed meanwhile. Each job is asked for afterwards as usual, so whatev
 """
 
 import os
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,6 +22,22 @@ from opbench.worker.sealed.group import PREPARED, SealedGroup
 _FEWEST_TOGETHER = 2
 _RESERVED_CORES = 2
 """For the judge and the baselines."""
+_UNDISTURBED_SHARE = 0.9
+"""A timeout stands if the job had the machine to itself for this much of it, so that a lone hang is waited out once."""
+
+
+class Crowd:
+    """The implementations that are not yet through their jobs."""
+
+    def __init__(self, owners: Iterable[Owner | None]) -> None:
+        self._present, self._last_left = set(owners), time.monotonic()
+
+    def leave(self, owner: Owner | None) -> None:
+        self._present.remove(owner)
+        self._last_left = time.monotonic()
+
+    def has_left_one_alone(self, seconds: float) -> bool:
+        return len(self._present) == 1 and time.monotonic() - self._last_left >= seconds
 
 
 def prepare(groups: Sequence[Sequence[Job]], platform: Platform, folder: Path | None, announce: Announcer) -> None:
@@ -36,21 +53,24 @@ def prepare(groups: Sequence[Sequence[Job]], platform: Platform, folder: Path | 
         return
     with JUDGE:
         cells.turn_to({jobs[0].op for jobs in groups})
-        shortages = cells.shortages()
+        shortages, crowd = cells.shortages(), Crowd(turns)
+    owners = sorted(turns, key=bool)
     with ThreadPoolExecutor(width + (None in turns), initializer=_enter_device, initargs=(platform,)) as pool:
-        list(pool.map(lambda owner: _take_through(owner, turns[owner], cells, shortages), sorted(turns, key=bool)))
+        list(pool.map(lambda owner: _take_through(owner, turns[owner], cells, crowd, shortages), owners))
     with JUDGE:
         cells.await_quiet()
         platform.release_memory()
 
 
-def _take_through(owner: Owner | None, turns: Sequence[tuple[SealedGroup, int]], cells: Cells, shortages: int) -> None:
+def _take_through(
+    owner: Owner | None, turns: Sequence[tuple[SealedGroup, int]], cells: Cells, crowd: Crowd, shortages: int
+) -> None:
     with JUDGE:
         cells.start([owner])
         left = len(turns)
         for group, index in turns:
             row = group.hear_beside_others(index)
-            if cells.shortages() > shortages or (row and _lacked_memory(row)):
+            if cells.shortages() > shortages or (row and _may_be_anothers_fault(row, crowd)):
                 break
             if row and row.status != "error":  # A library may give that too for want of memory.
                 PREPARED.rows[job_key(row)] = row
@@ -61,10 +81,13 @@ def _take_through(owner: Owner | None, turns: Sequence[tuple[SealedGroup, int]],
         if left:
             cells.start([owner])
         cells.dismiss_if_crowded(owner)
+        crowd.leave(owner)
 
 
-def _lacked_memory(row: Result) -> bool:
-    """That may be another's fault, so the job is left to run alone."""
+def _may_be_anothers_fault(row: Result, crowd: Crowd) -> bool:
+    """Neighbours take memory and time, so such a job is left to run alone."""
+    if row.status == "timeout" and "not_run" not in row.flags:
+        return not crowd.has_left_one_alone(_UNDISTURBED_SHARE * row.settings.timeout)
     return row.status == "oom" or (row.status == "crash" and "SIGKILL" in str(row.reason))
 
 
