@@ -10,11 +10,15 @@ import opbench
 PLUGIN = """
     import math
     import torch
-    from opbench import Op, hookimpl
+    from opbench import Implementation, Op, hookimpl
 
     def bounds(case):
         case.record("seen", repr([case["p"], case["limit"], case["range"]]))
         return {"x": case.randn(8), "p": case["p"]}
+
+    @hookimpl
+    def opbench_implementations():
+        yield Implementation(op="capped", backend="own", build=lambda case: lambda x: x.abs().clamp(max=case["most"]))
 
     @hookimpl
     def opbench_ops():
@@ -25,6 +29,13 @@ PLUGIN = """
             resolve=lambda params: params | {"limit": params["limit"] or -params["p"]},
             inputs=bounds,
             reference=lambda x, p: torch.linalg.vector_norm(x, p),
+        )
+        yield Op(
+            name="capped",
+            params={"most": math.inf},
+            added_params=("most",),
+            inputs=lambda case: {"x": case.randn(8)},
+            reference=lambda x: x.abs(),
         )
         yield Op(
             name="padded",
@@ -53,12 +64,18 @@ def test_an_infinite_default_reaches_the_op_and_survives_the_run_folder(plugin, 
     assert (row.case["p"], row.case["limit"]) == ("+Infinity", "-Infinity")
 
 
+def test_an_infinite_default_that_rows_leave_out_reaches_a_sealed_backend(plugin):
+    [row] = opbench.run("capped", plugin=plugin, backend="own", keys={"check_only": True, "sealed": True}, device="cpu")
+    assert (row.status, row.reason) == ("ok", None)
+
+
 def test_a_parameter_may_be_infinite_only_where_its_op_says_so(plugin):
     def planned(name, **sweep):
         return [job.case[name] for job in opbench.plan("normed", plugin=plugin, device="cpu", **sweep)]
 
     assert planned("p", keys={"p": ["2", "inf", math.inf]}) == [2, "+Infinity"]
     assert planned("eps", preset="tiny") == ["-Infinity", 0.5]
+    assert planned("range", keys={"range": [["-inf", "1.5"], [-math.inf, 2]]}) == [["-Infinity", 1.5], ["-Infinity", 2]]
     for keys in ({"p": "nan"}, {"eps": "inf"}, {"p": "two"}):
         with pytest.raises(opbench.BadInput, match="must be a finite number"):
             planned("p", keys=keys)

@@ -74,7 +74,7 @@ def guess(key: str, value: Any) -> Any:
 def parameter(op: OpInfo, name: str, value: Any) -> Any:
     """A value of one of the op's parameters, typed like its default."""
     default = op.params[name]
-    if (spelling := _not_finite(value)) and spelling in _own_values(op, name):
+    if not isinstance(default, list) and (spelling := _own_infinity(op, name, value)):
         return spelling
     if name in op.choices:
         return choice(name, value, op.choices[name])
@@ -91,18 +91,18 @@ def parameter(op: OpInfo, name: str, value: Any) -> Any:
     return guess(name, value)
 
 
-def _not_finite(value: Any) -> str | None:
+def _own_infinity(op: OpInfo, name: str, value: Any) -> str | None:
+    """The stored form of a number that is not finite, if the op itself gives the parameter that value."""
     try:
-        return NOT_FINITE.get(str(float(value)))
-    except (TypeError, ValueError, OverflowError):
+        spelling = NOT_FINITE[str(float(value))]
+    except (KeyError, TypeError, ValueError, OverflowError):
         return None
-
-
-def _own_values(op: OpInfo, name: str) -> list[Any]:
-    """The values that the op itself gives a parameter. Only these may be infinite."""
     given = [template.get(name) for templates in op.presets.values() for template in templates]
-    listed = [item for each in given for item in (each if isinstance(each, list) else [each])]
-    return [op.params[name], *op.choices.get(name, ()), *listed]
+    return spelling if _holds([op.params[name], *op.choices.get(name, ()), *given], spelling) else None
+
+
+def _holds(nested: Any, item: str) -> bool:
+    return any(_holds(each, item) for each in nested) if isinstance(nested, list) else nested == item
 
 
 def _sequence(op: OpInfo, name: str, value: Any) -> list[Any]:
@@ -111,7 +111,7 @@ def _sequence(op: OpInfo, name: str, value: Any) -> list[Any]:
     sizes = default and all(type(each) is int and each > 0 for each in default)
     if sizes and name not in op.signed:
         return [integer(name, item, least=0) for item in items]
-    return [guess(name, item) for item in items]
+    return [_own_infinity(op, name, item) or guess(name, item) for item in items]
 
 
 def _decimal(value: Any) -> Decimal | None:

@@ -13,6 +13,7 @@ from opbench.errors import Rejected, Unsupported
 from opbench.model.job import Job, is_trusted
 from opbench.model.keys import contest, job_key
 from opbench.model.op import Implementation
+from opbench.model.parameters import as_stored
 from opbench.model.result import Result, Timing
 from opbench.store.reading import RESULTS_FILE, read_run
 from opbench.worker.entrant import Entrant
@@ -216,7 +217,7 @@ class SealedGroup(Group):
             candidate=job.candidate,
             source=supplied.source,
             baseline_sources=job.sources if is_trusted(job) else None,
-            params={**self._op.params, **job.case},
+            params=as_stored({**self._op.params, **job.case}),
             mode=job.mode,
             settings=evolve(job.settings, seed=None),
             differentiable=self._op.differentiable,
