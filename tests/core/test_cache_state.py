@@ -7,7 +7,7 @@ from bench.workloads import spin
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opbench import Settings, Unsupported
-from opbench.worker import hardware
+from opbench.worker import calibration, hardware
 from opbench.worker.bench import measure
 from opbench.worker.cpu import Cpu
 from opbench_cuda.cache import Flush
@@ -39,6 +39,14 @@ def test_a_cache_of_unknown_size_is_never_called_cold():
     with pytest.raises(Unsupported, match="set cache=warm"):
         measure(platform, lambda: None, Settings(repeat=1))
     assert measure(platform, lambda: None, Settings(repeat=1, cache="warm")).cache == "warm"
+
+
+@pytest.mark.gpu
+def test_a_cold_read_does_not_beat_the_memorys_peak():
+    platform = hardware.activate("nvidia", "cuda:0")
+    data = torch.randn(2**22, device=platform.torch_device)
+    gbps = data.nbytes / measure(platform, data.sum, Settings()).median_us / 1e3
+    assert gbps <= calibration._best_gbps(platform)
 
 
 @pytest.mark.gpu
