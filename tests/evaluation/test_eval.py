@@ -90,6 +90,18 @@ def test_rounds_of_candidates_are_graded_and_scored(grade, write, tmp_path):
     assert {row.case["n"] for row in rows if row.label == "held-out"} == {977, 7, 33}
 
 
+def test_an_interrupted_evaluation_says_how_to_get_its_scores(grade, write, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    write("kernels/round_0/toy::square.py", SQUARE)
+    with monkeypatch.context() as patch:
+        patch.setattr("opbench.cli.progress.execute", interrupt)
+        stopped = grade()
+    assert (stopped.code, "repeat this command with --resume" in stopped.stderr) == (130, True)
+    assert grade("--resume").json["runs"][0]["overall"]["accuracy"] == 1
+
+
 def test_resuming_grades_only_new_files_and_refuses_changed_ones(grade, write, tmp_path):
     first = write("kernels/round_0/toy::square.py", WRONG_SQUARE)
     asked = "--op=toy::square,toy::halve"

@@ -85,7 +85,11 @@ def evaluate(
         refuse_other_device(earlier, manifest.device)
     out = out or opbench.new_run_folder()
     write_record(out / MANIFEST_FILE, manifest)
-    opbench.execute_with_progress(jobs, out, resume=resume, retry=retry, executor=exam.executor)
+    try:
+        opbench.execute_with_progress(jobs, out, resume=resume, retry=retry, executor=exam.executor)
+    except KeyboardInterrupt:
+        log.info("that gives rows and no scores; for both, repeat this command with --resume and the same --out")
+        raise
     scores = score_folder(out)
     report.write_scores([scores], out)
     return scores, out
