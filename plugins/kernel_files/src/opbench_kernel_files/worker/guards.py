@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import sys
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ RESULT = "the tensor that it returns"
 _WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HAVE_SIGNALLING_NANS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PATTERNS = 31
+_CANNOT_GROW = "not resizable"
 _FIRST_BYTE_PATTERN = 0x5B
 _ALLOCATING = {"clone", "empty_strided", "new_empty_strided"} | {
     form.format(fill) for fill in ("empty", "zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")
@@ -50,12 +53,12 @@ def refuse_overruns(call: Callable[[], Named], device: torch.device, given: Name
     """
     arguments = {name: _Watched.around(each) for name, each in _plain_tensors(given or {}).items()}
     try:
-        with _Allocations(device) as allocations:
+        with _allocations_on(device) as allocations:
             results = call()
     except RuntimeError as error:
-        if "not resizable" not in str(error):
+        if _CANNOT_GROW not in str(error):
             raise
-        allocations, results = _Allocations(device), call()  # A tensor that grows cannot lie between bands.
+        allocations, results = _Allocations(device), call()  # Compiled code grew a tensor between bands.
     torch.get_device_module(device).synchronize(device)
     names = {each.untyped_storage().data_ptr(): name for name, each in _plain_tensors(results).items()}
     overrun = [name for name, each in arguments.items() if each.is_overrun()] + allocations.overrun(names)
@@ -129,11 +132,13 @@ class _Allocations(TorchDispatchMode):
         return [names.get(each.address, each.description) for each in self._kept if each.watched.is_overrun()]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = _with_room(func, args, kwargs or {})
         allocates = func.namespace == "aten" and func.overloadpacket.__name__ in _ALLOCATING
         if not (allocates and "out" not in (kwargs or {}) and type(result) is torch.Tensor and _is_plain(result)):
             return result
         if result.device.type != self._device.type or getattr(self._module, "is_current_stream_capturing", bool)():
+            return result
+        if _is_tuning():
             return result
         self._forget_freed()
         home = _home_for(result, result.device, next(self._numbers))
@@ -141,13 +146,47 @@ class _Allocations(TorchDispatchMode):
         memory = home.untyped_storage()[GUARD_BYTES : home.nbytes - GUARD_BYTES]
         description = f"a tensor of shape {list(result.shape)} that it allocated"
         self._kept.append(_Allocation(_Watched.around(home), StorageWeakRef(memory), memory.data_ptr(), description))
+        self._module.synchronize(self._device)  # A kernel on another stream does not wait for these writes.
         return result.set_(memory, 0, result.shape, result.stride())
 
     def _forget_freed(self) -> None:
-        """An autotuner allocates far more than fits at once."""
+        """A loop may allocate far more than fits at once."""
         if freed := {id(each) for each in self._kept if each.memory.expired()}:
             self._module.synchronize(self._device)
             self._kept = [each for each in self._kept if id(each) not in freed or each.watched.is_overrun()]
+
+
+class _HiddenFromDynamo(_Allocations):
+    """`torch.compile` would take the guards for the caller's own code after a graph break, and compile them."""
+
+    __torch_dispatch__ = torch._disable_dynamo(_Allocations.__torch_dispatch__)  # type: ignore[attr-defined]
+
+
+def _allocations_on(device: torch.device) -> _Allocations:
+    return (_HiddenFromDynamo if "torch._dynamo" in sys.modules else _Allocations)(device)
+
+
+def _is_tuning() -> bool:
+    """The cost of the bands would drown an autotuner's times, and its choice is what gets timed."""
+    return any(frame.f_code.co_name.startswith("do_bench") for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def _with_room(func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    """Runs an operator. A tensor that it must grow leaves its bands, for it would stay larger than its memory."""
+    growing = args[:1] if func.__name__.startswith("resize_") else kwargs.values()
+    layouts = [(each, each.storage_offset(), each.shape, each.stride()) for each in growing if _is_fixed(each)]
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        if _CANNOT_GROW not in str(error):
+            raise
+    for tensor, *layout in layouts:
+        tensor.set_(tensor.untyped_storage().clone(), *layout)
+    return func(*args, **kwargs)
+
+
+def _is_fixed(value: Any) -> bool:
+    return type(value) is torch.Tensor and _is_plain(value) and not value.untyped_storage().resizable()
 
 
 def _home_for(tensor: torch.Tensor, device: torch.device, number: int) -> torch.Tensor:
@@ -157,7 +196,7 @@ def _home_for(tensor: torch.Tensor, device: torch.device, number: int) -> torch.
     """
     content, width = _whole(tensor), GUARD_BYTES // tensor.element_size()
     home = torch.empty(len(content) + 2 * width, dtype=tensor.dtype, device=device)
-    home[width:-width] = content
+    home[width:-width].view(torch.uint8).copy_(content.view(torch.uint8))  # Packed dtypes have no copy of their own.
     for band in (home[:width], home[-width:]):
         if home.dtype in _HAVE_SIGNALLING_NANS:
             band.fill_(math.inf).view(_WORDS[home.element_size()]).add_(1 + number % _PATTERNS)
