@@ -1,8 +1,11 @@
 """Where truths, implementations and baselines come from."""
 
+import json
+
 import pytest
 
 import opbench
+from opbench_acceptance.auditing import conclude
 from support.acceptance import EXAMPLES, GOLDEN, QUICK, attr, outcomes, save, spec, tensor, verdict_in
 
 OUT = tensor("out", "out", ["<from_input>"])
@@ -117,6 +120,33 @@ def test_fewer_calls_than_the_spec_prescribes_are_a_risk(accept, tmp_path, setti
     assert verdict["state"] == ("PASSED_WITH_RISK" if risks else "PASSED")
     assert [each["message"].partition(": ")[2] for each in verdict["risks"]] == risks
     assert f"cache=warm warmup=5 {setting}" in (tmp_path / "out" / "acceptance.md").read_text()
+
+
+def test_a_verdict_from_before_counts_were_binding_still_verifies(accept, cli, tmp_path):
+    accept(spec(perf=ANY_RATIO, operator_class="structural"), "-self", "--set", "repeat=6")
+    manifest = json.loads((path := tmp_path / "out" / "evidence.json").read_text())
+    del manifest["counts_bind"]
+    save(path, manifest)
+    assert conclude(path.parent).state == "PASSED"
+    assert cli("accept", "--verify", path.parent).code == 0
+
+
+def test_an_op_that_works_in_place_is_bad_input(cli, write, tmp_path):
+    text = """
+        from opbench import Implementation, Op, hookimpl
+
+        @hookimpl
+        def opbench_ops():
+            yield Op(name="neg", inputs=lambda case: {"x": case.randn(4)}, reference=lambda x: x.neg_(), mutates="x")
+
+        @hookimpl
+        def opbench_implementations():
+            yield Implementation(op="neg", backend="mine", build=lambda case: lambda x: x.neg_())
+    """
+    words = ("--backend", "mine", "--plugin", write("neg.py", text), "--out", "out")
+    outcome = cli("accept", save(tmp_path / "spec.json", spec()), *words, *QUICK)
+    assert (outcome.code, (tmp_path / "out").exists()) == (2, False)
+    assert "the op neg changes its inputs, and in-place operators are not covered" in outcome.stderr
 
 
 def test_a_kernel_slower_than_the_built_in_fails(accept):

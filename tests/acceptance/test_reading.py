@@ -82,6 +82,21 @@ def test_a_malformed_spec_is_exit_2_with_the_path_of_the_key(cli, tmp_path, docu
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ([tensor("x", "inout")], "params[0].io is inout, and in-place operators are not covered"),
+        ([tensor("y"), OUT], "params[1].name is also an input's, and in-place operators are not covered"),
+        ([tensor("x")], '"out", and in-place operators are not covered'),
+        ([tensor("x", dtype=["aclTensorList"]), OUT], "params[0].dtype[0] is a list of tensors"),
+    ],
+)
+def test_a_spec_beyond_the_limits_is_told_which(cli, tmp_path, params, message):
+    outcome = cli("accept", save(tmp_path / "spec.json", spec(params=params)), "--dry-run")
+    assert (outcome.code, outcome.stderr.count("\n")) == (2, 1)
+    assert message in outcome.stderr
+
+
 def places(value, path=()):
     children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     return [path] * bool(path) + [each for key, item in children for each in places(item, (*path, key))]

@@ -43,6 +43,8 @@ class Manifest:
     baseline_backend: str | None = None
     submitted: dict[str, str] = field(factory=dict)
     """The SHA-256 of the kernel and plugin files, which are not copied."""
+    counts_bind: bool = False
+    """Whether fewer calls than the spec's are a risk. Folders without it were judged, and must verify, without that."""
     files: dict[str, str]
 
 

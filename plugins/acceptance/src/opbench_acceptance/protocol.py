@@ -22,6 +22,7 @@ CALLS = "calls"
 """The key that names the function which a backend merely is, as a truth's origin would name it."""
 TRUTH_FAILED = "the truth cannot be computed"
 OWN_CHECK_FAILED = "opbench's own check fails: "
+NO_IN_PLACE = "in-place operators are not covered: accept a wrapper that works on a copy and returns it"
 
 
 @frozen(kw_only=True)

@@ -69,7 +69,7 @@ def run(request: Request, plan: Plan) -> Path:
     submitted = {each.name: files.sha256_of(each) for each in (*plugins, *([kernel] if kernel else []))}
     pinned = files.pins(folder, inputs)
     manifest = files.Manifest(
-        op=plan.spec.op, backend=backend, baseline_backend=baseline, submitted=submitted, files=pinned
+        op=plan.spec.op, backend=backend, baseline_backend=baseline, submitted=submitted, counts_bind=True, files=pinned
     )
     files.write_record(folder, files.MANIFEST, manifest)
     opbench.execute_with_progress(jobs, folder)

@@ -15,8 +15,8 @@ from opbench_acceptance.judging.verdict import Evidence
 from opbench_acceptance.protocol import CALLS, MARK
 from opbench_acceptance.spec.authority import SNAPSHOT_FILE
 from opbench_acceptance.spec.document import read_spec
-from opbench_acceptance.spec.perf import GPU, Perf
-from opbench_acceptance.times.supplied import Supplied, misfits, sampled_time_of
+from opbench_acceptance.spec.perf import GPU
+from opbench_acceptance.times.supplied import Counts, Supplied, misfits, sampled_time_of
 from opbench_acceptance.writing.figure import figure_name
 
 _TIMING_SETTINGS = ("scope", "cache", "warmup", "repeat", "budget", "rounds", "sustain")
@@ -47,7 +47,7 @@ def gather(folder: Path) -> Evidence:
         precision[case.id] = precision_row(plan, case, row, folder if intact else None)
     needed = [key for key in plan.timed if precision[key].verdict != "undefined"]
     timings = _supplied(folder, files.CANDIDATE_TIMES)
-    candidate = _candidate_times(timings, own, plan.spec.perf) if plan.spec.perf else {}
+    candidate = _candidate_times(timings, own, _counts(plan, manifest))
     baseline, origin, problems = _baseline_times(folder, plan, manifest, rows, needed, candidate)
     first = next(iter(own.values()), None)
     own_baseline = manifest.baseline_backend == origin == manifest.backend
@@ -115,9 +115,13 @@ def _spoiled_tensors(folder: Path, rows: list[Result]) -> dict[str, str]:
     }
 
 
-def _reading(row: Result, perf: Perf) -> Reading:
+def _counts(plan: Plan, manifest: files.Manifest) -> Counts:
+    return plan.spec.perf.settings if plan.spec.perf and manifest.counts_bind else {}
+
+
+def _reading(row: Result, counts: Counts) -> Reading:
     why_none = f"{row.status}: {row.reason}" if row.reason else f"the row is {', '.join(row.flags)}"
-    return sampled_time_of(row, perf) or why_none
+    return sampled_time_of(row, counts) or why_none
 
 
 def _timing_settings(rows: list[Result]) -> dict[str, Any]:
@@ -130,11 +134,11 @@ def _supplied(folder: Path, name: str) -> Supplied | None:
     return files.read_record(folder, name, Supplied) if (folder / name).exists() else None
 
 
-def _candidate_times(supplied: Supplied | None, own: Mapping[str, Result], perf: Perf) -> dict[str, Reading]:
+def _candidate_times(supplied: Supplied | None, own: Mapping[str, Result], counts: Counts) -> dict[str, Reading]:
     if supplied is None:
-        return {key: _reading(row, perf) for key, row in own.items()}
+        return {key: _reading(row, counts) for key, row in own.items()}
     times, absent = supplied.times(), f"{supplied.origin} has none for it"
-    return {key: times.get(key, absent) if row.status == "ok" else _reading(row, perf) for key, row in own.items()}
+    return {key: times.get(key, absent) if row.status == "ok" else _reading(row, counts) for key, row in own.items()}
 
 
 def _baseline_times(
@@ -159,7 +163,7 @@ def _baseline_times(
         return dict.fromkeys(needed, "none has been supplied"), None, []
     else:
         origin = manifest.baseline_backend
-        found = {key: _reading(row, perf) for key, row in _by_case(rows, origin).items()}
+        found = {key: _reading(row, _counts(plan, manifest)) for key, row in _by_case(rows, origin).items()}
     times = {key: found.get(theirs, f"{origin} has none for it") for key, theirs in keys.items()}
     if perf.baseline != GPU:
         times = {key: _on_same_hardware(time, candidate.get(key, "")) for key, time in times.items()}

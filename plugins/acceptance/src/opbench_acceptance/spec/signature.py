@@ -3,12 +3,14 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from attrs import frozen
 
 from opbench_acceptance.fields import Field, as_number
+from opbench_acceptance.protocol import NO_IN_PLACE
 from opbench_acceptance.spec.dtypes import is_inexact, read_dtype, read_dtypes, spec_name
 
 MOST_DIMS = 8
@@ -18,6 +20,8 @@ _MOST_PARAMS = 64
 _MOST_COMBINATIONS = 256
 _FROM_INPUT = "<from_input>"
 _DIRECTIONS = {"in": "in", "input": "in", "attr": "attr", "out": "out", "output": "out"}
+_IN_PLACE = re.compile(r"in(put)?[\W_]*(out(put)?|place)|ref", re.IGNORECASE)
+_TENSOR_LIST = re.compile(r".*(list|\[\]).*", re.IGNORECASE)
 
 Attrs = dict[str, Any]
 
@@ -98,12 +102,17 @@ def read_signature(root: Field) -> Signature:
     order: list[str] = []
     by_direction: dict[str, dict[str, Field]] = {"in": {}, "attr": {}, "out": {}}
     for param in params.items():
-        if not (name := param["name"].text()).isidentifier() or name in order:
+        name, direction = param["name"].text(), _direction(param)
+        if direction == "out" and name in by_direction["in"]:
+            param["name"].refuse(f"is also an input's, and {NO_IN_PLACE}")
+        if not name.isidentifier() or name in order:
             param["name"].expected("an identifier that no other parameter has")
         order.append(name)
-        by_direction[_DIRECTIONS[param["io"].choice(_DIRECTIONS)]][name] = param
-    if missing := [direction for direction in ("in", "out") if not by_direction[direction]]:
-        params.refuse(f'has no parameter with "io": "{missing[0]}"')
+        by_direction[direction][name] = param
+    if not by_direction["in"]:
+        params.refuse('has no parameter with "io": "in"')
+    if not by_direction["out"]:
+        params.refuse(f'has no parameter with "io": "out", and {NO_IN_PLACE}')
     inputs = tuple(_input(name, param) for name, param in by_direction["in"].items())
     _refuse_mixed_shapes(inputs, list(by_direction["in"].values()))
     attr_dtypes = {name: _attr_dtype(param) for name, param in by_direction["attr"].items()}
@@ -123,6 +132,16 @@ def one_of(field: Field, names: Mapping[str, Any], what: str) -> str:
     if (name := field.text()) not in names:
         field.expected(f"the name of {what} ({', '.join(names) or 'the spec has none'})")
     return name
+
+
+def _direction(param: Field) -> str:
+    if _IN_PLACE.fullmatch(str(param["io"].value)):
+        param["io"].refuse(f"is {param['io'].value}, and {NO_IN_PLACE}")
+    direction = _DIRECTIONS[param["io"].choice(_DIRECTIONS)]
+    for each in param["dtype"].items():
+        if direction != "attr" and isinstance(each.value, str) and _TENSOR_LIST.fullmatch(each.value):
+            each.refuse("is a list of tensors, and those are not covered: give each tensor a parameter of its own")
+    return direction
 
 
 def _input(name: str, param: Field) -> Input:

@@ -40,7 +40,7 @@ def read_rows(path: Path, case_ids: Collection[str], perf: Perf) -> Supplied:
 def _entry(case_id: str, rows: list[Result], perf: Perf, where: str) -> Entry:
     if all(LAUNCHES in row.extra for row in rows):
         return Entry(case_id=case_id, time=time_of_call(rows, perf, where))
-    if len(rows) > 1 or not (time := sampled_time_of(rows[0], perf)):
+    if len(rows) > 1 or not (time := sampled_time_of(rows[0], perf.settings)):
         raise BadInput(f"{where}: there is more than one time")
     return Entry(case_id=case_id, time=time, inputs_sha256=rows[0].extra.get(MARK, {}).get("inputs_sha256"))
 

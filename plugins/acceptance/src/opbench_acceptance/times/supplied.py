@@ -1,7 +1,7 @@
 """Supplied times in the one form that is stored, and whether they fit a spec's cases."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from attrs import evolve, frozen
@@ -10,7 +10,9 @@ from opbench import Result
 from opbench_acceptance.cases.case import Operand, SpecCase
 from opbench_acceptance.cases.plan import Plan
 from opbench_acceptance.judging.records import Problem, Time
-from opbench_acceptance.spec.perf import Perf
+
+Counts = Mapping[str, Any]
+"""The least `warmup` and `repeat`."""
 
 _NOT_A_GPU = re.compile(r"ascend|atlas|昇腾|xeon|epyc|(?<![a-z])[nct]pu(?![a-z])", re.IGNORECASE)
 _GPU = re.compile(
@@ -63,15 +65,15 @@ def time_of(row: Result) -> Time | None:
     )
 
 
-def sampled_time_of(row: Result, perf: Perf) -> Time | None:
+def sampled_time_of(row: Result, least: Counts) -> Time | None:
     """The row's time, with a caution for each count that falls short of the spec's."""
     if (time := time_of(row)) is None or row.timing is None:
         return None
     counts = {"warmup": row.settings.warmup, "repeat": row.settings.repeat or len(row.timing.samples_us) or None}
     cautions = (
-        f"{name} was {count}, and perf.{name} is {perf.settings[name]}"
+        f"{name} was {count}, and perf.{name} is {least[name]}"
         for name, count in counts.items()
-        if count is not None and count < perf.settings[name]
+        if count is not None and count < least.get(name, 0)
     )
     return evolve(time, cautions=tuple(cautions))
 

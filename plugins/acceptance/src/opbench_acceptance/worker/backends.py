@@ -34,6 +34,11 @@ class Backends:
             each.source and each.source == self._op_source and each.item.backend == backend for each in self._existing
         )
 
+    def works_in_place(self, backend: str) -> bool:
+        """The op's `torch` backend does not count, since torch's own function then takes its place."""
+        own = backend != TORCH and any(each.item.backend == backend for each in self._existing)
+        return bool(own and self.op and self.op.mutates)
+
     def __iter__(self) -> Iterator[Implementation]:
         fits = installed_reference(self._spec, self.op) is not None
         kept = [each for each in self._existing if each.item.candidate is None and each.item.backend != "torch-compile"]

@@ -7,6 +7,7 @@ import torch
 from attrs import evolve
 
 from opbench import (
+    BadInput,
     Case,
     Check,
     Expected,
@@ -23,7 +24,15 @@ from opbench_acceptance.cases.case import SpecCase
 from opbench_acceptance.cases.plan import Plan
 from opbench_acceptance.cases.values import held_as, make_inputs
 from opbench_acceptance.judging.scoring import score_case
-from opbench_acceptance.protocol import ACLNN, GOLDEN_FILE, MARK, OWN_CHECK_FAILED, TRUTH_FAILED, Submission
+from opbench_acceptance.protocol import (
+    ACLNN,
+    GOLDEN_FILE,
+    MARK,
+    NO_IN_PLACE,
+    OWN_CHECK_FAILED,
+    TRUTH_FAILED,
+    Submission,
+)
 from opbench_acceptance.spec.dtypes import DTYPES
 from opbench_acceptance.spec.standards import BEHAVIORAL
 from opbench_acceptance.worker.aclnn import aclnn_backends
@@ -38,6 +47,8 @@ def load(source: Source) -> Iterator[Op | Implementation]:
     submission = Submission.of(source)
     plan = Plan.read(submission.spec)
     backends = Backends(plan.spec, plugin_sources(submission.plugins))
+    if backends.works_in_place(submission.backend):
+        raise BadInput(f"the op {plan.spec.name} changes its inputs, and {NO_IN_PLACE}")
     yield _SpecOp(plan, submission, backends).op()
     yield from backends
     if submission.backend == ACLNN and all(each.backend != ACLNN for each in backends):
