@@ -97,9 +97,9 @@ def test_an_interrupted_evaluation_says_how_to_get_its_scores(grade, write, monk
     write("kernels/round_0/toy::square.py", SQUARE)
     with monkeypatch.context() as patch:
         patch.setattr("opbench.cli.progress.execute", interrupt)
-        stopped = grade()
+        stopped = grade("--op=toy::square")
     assert (stopped.code, "repeat this command with --resume" in stopped.stderr) == (130, True)
-    assert grade("--resume").json["runs"][0]["overall"]["accuracy"] == 1
+    assert grade("--op=toy::square", "--resume").json["runs"][0]["overall"]["accuracy"] == 1
 
 
 def test_resuming_grades_only_new_files_and_refuses_changed_ones(grade, write, tmp_path):
