@@ -18,7 +18,7 @@ from opbench.worker.case import Case
 from opbench.worker.check import Trial, check_all
 from opbench.worker.platform import Platform
 from opbench.worker.precision import TF32_EPS
-from opbench.worker.sensitivity import sensitivities
+from opbench.worker.sensitivity import Nudge, sensitivities
 from opbench.worker.tolerance import Allowance, Expected, wrong_form
 
 _LOW_PRECISION_SLACK = 2
@@ -53,7 +53,7 @@ class Problem:
             raise BadInput.unknown(f"input of {op.name}", unknown[0], self.inputs)
         self._output_gradients: dict[str, torch.Tensor] = {}
         self._dtypes: dict[str, torch.dtype] = {}
-        self._low_precision = False
+        self._low_precision = self._lacked_memory = False
         # The first set holds a kernel to its precision. The others are extreme, to show wrong terms and constants.
         self._ill_conditioned = self.case.input_set != op.input_sets[0]
 
@@ -119,6 +119,8 @@ class Problem:
         paired = numbers.inexact_pairs(produced, expected)
         produced, expected = produced | paired, expected | {name: self._numbers[name] for name in paired}
         check = check_all(produced, expected, functools.partial(self._allowances, is_torch=is_torch))
+        if self._lacked_memory and check.bad_count is not None and not check.passed:
+            check = evolve(check, reason=f"{check.reason}; memory ran out for finding the full allowed error")
         return evolve(check, flags=(*check.flags, "low_precision_truth")) if self._low_precision else check
 
     def _allowances(self, name: str, *, is_torch: bool) -> Iterator[Allowance]:
@@ -200,7 +202,8 @@ class Problem:
         try:
             copies = tensors.copy_tensors(self.inputs, device=self._platform.truth_device)
             return self._evaluate(self._op.reference, copies) if self._op.reference else {}
-        except Exception:
+        except Exception as error:
+            self._lacked_memory |= self._platform.is_out_of_memory(error)
             return {}
 
     @functools.cached_property
@@ -212,6 +215,7 @@ class Problem:
                 if self.compare(results, is_torch=True).passed:
                     return results
         except Exception as error:
+            self._lacked_memory |= self._platform.is_out_of_memory(error)
             self.case.record("yardstick", f"the plain reference, since torch failed: {describe(error)}")
         return self._plain_results
 
@@ -222,11 +226,18 @@ class Problem:
         expected = self.expected | self._numbers
         truths = {name: each.values for name, each in expected.items() if isinstance(each, Expected)}
         noise = functools.partial(self.case.randn, dtype=torch.float32, vary=False)
-        evaluate = functools.partial(self._evaluate, self._op.reference)
         try:
-            return sensitivities(evaluate, self._widened, truths, noise)
-        except Exception:  # A reference need not accept nudged inputs, such as a matrix that is no longer symmetric.
+            return sensitivities(self._probe, self._widened, truths, noise)
+        except Exception as error:  # A reference may refuse nudged inputs, as a matrix that is no longer symmetric.
+            self._lacked_memory |= self._platform.is_out_of_memory(error)
             return {}
+
+    def _probe(self, copies: dict[str, Any], nudged: Nudge) -> dict[str, Any]:
+        def gradient(name: str, output: Any) -> torch.Tensor:
+            return nudged(tensors.copy_tensors(self.output_gradient(name, output), widen=True))
+
+        assert self._op.reference is not None
+        return _results(Call(self._op, self.case.mode, self._op.reference, copies, gradient, copies=copies))
 
 
 def _results(call: Call) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opbench.worker.tensors import is_inexact, map_tensors, widest
 
+Nudge = Callable[[torch.Tensor], torch.Tensor]
+
 _PROBES = 8
 _STEP = 2.0**-24
 _ROUNDED = ("_softmax", "exp")
@@ -18,12 +20,15 @@ Products are left out: allowing for their rounding would hide accumulation in lo
 
 
 def sensitivities(
-    evaluate: Callable[[dict[str, Any]], Mapping[str, Any]],
+    evaluate: Callable[[dict[str, Any], Nudge], Mapping[str, Any]],
     new_inputs: Callable[[], dict[str, Any]],
     truths: Mapping[str, torch.Tensor],
     noise: Callable[[torch.Size], torch.Tensor],
 ) -> dict[str, torch.Tensor]:
-    """For each truth, the RMS of its change for a relative change of 1, over a few random probes."""
+    """For each truth, the RMS of its change for a relative change of 1, over a few random probes.
+
+    `evaluate` gets nudged inputs, and the function with which to nudge the incoming gradients.
+    """
 
     def nudged(tensor: torch.Tensor) -> torch.Tensor:
         if not is_inexact(tensor) or tensor.dtype != widest(tensor):
@@ -35,7 +40,7 @@ def sensitivities(
     for _ in range(_PROBES):
         inputs = map_tensors(nudged, new_inputs())
         with _Rounding(nudged):
-            results = evaluate(inputs)
+            results = evaluate(inputs, nudged)
         for name, total in squares.items():
             _real(total).add_(_real((results[name] - truths[name]) / _STEP).square())
     for total in squares.values():
@@ -46,7 +51,7 @@ def sensitivities(
 class _Rounding(TorchDispatchMode):
     _should_skip_dynamo = classmethod(lambda _: False)  # Skipping would import dynamo, which takes seconds.
 
-    def __init__(self, nudged: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def __init__(self, nudged: Nudge) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._nudged = nudged
 
