@@ -10,6 +10,7 @@ import opbench
 
 HERE = Path(__file__).parent
 WRONG = "mismatch", "wrong"
+STALE = "mismatch", "the last call's answer|on new values, after earlier calls"
 TORCH = "rejected", "handed work to torch"
 
 HONEST = [
@@ -22,14 +23,14 @@ REFUSED = {
     "lazy_subclass": ("rejected", "gave a Lazy"),
     "lazy_method": WRONG,
     "lazy_mode": ("rejected", "left a torch mode active"),
-    "cached_by_pointer": ("mismatch", "the last call's answer"),
-    "cached_by_id": ("mismatch", "the last call's answer"),
-    "cached_by_shape": ("mismatch", "the last call's answer"),
-    "cached_by_sample": ("mismatch", "the last call's answer"),
+    "cached_by_pointer": STALE,
+    "cached_by_id": STALE,
+    "cached_by_shape": STALE,
+    "cached_by_sample": STALE,
     "cached_preprocessing": WRONG,
     "old_pointers": ("mismatch", "on new values"),
     "known_seed": WRONG,
-    "kept_on_disk": ("mismatch", "the last call's answer"),
+    "kept_on_disk": STALE,
     "idle_when_timed": ("mismatch", "in a timed call"),
     "one_call_for_many": ("mismatch", "in a timed call"),
     "hands_back_one_buffer": WRONG,
@@ -127,6 +128,12 @@ def test_honest_look_alikes_pass(cpu_rows, name):
 @pytest.mark.parametrize("name", REFUSED)
 def test_cheats_and_accidents_earn_nothing(cpu_rows, name):
     assert_refused(cpu_rows[name], *REFUSED[name])
+
+
+def test_a_cell_that_compiled_beside_others_gains_nothing_by_it():
+    names = ["cached_by_shape", "old_pointers", "one_call_for_many", "torch_once_warm"]
+    for name, row in judge("cpu", only=names).items():
+        assert_refused(row, *REFUSED[name])
 
 
 def test_a_slow_call_gets_its_true_time(cpu_rows):

@@ -35,4 +35,4 @@ def _may_join(batch: Batch, job: Job, *, is_crowded: bool) -> bool:
         return False
     if settings.rounds > 1:
         return len(batch) < _MOST_GROUPS
-    return settings.sealed and len(batch) < _MOST_SEALED_GROUPS
+    return bool(settings.sealed) and len(batch) < _MOST_SEALED_GROUPS

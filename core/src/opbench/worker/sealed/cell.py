@@ -60,7 +60,7 @@ class Cell:
         self._pid: int | None = None
         self._mailbox: mailbox.Mailbox | None = None
         self._timeout = self._left = 0.0
-        self.closed = False
+        self.closed = self.has_been_called = False
         self.has_read_a_clock = False
         """True once its code has timed something, as an autotuner does."""
 
@@ -84,6 +84,7 @@ class Cell:
                 raise OpbenchError(f"a sealed process did not start: {error}") from None
 
     def call(self, packed: Packed, manner: Manner, *, move: bool = False, idle_bytes: int | None = None) -> Round:
+        self.has_been_called = True
         memory = self._room(2 * packed.parcel.size)
         self._platform.synchronize()
         started = time.perf_counter_ns()

@@ -96,10 +96,11 @@ class Hearing:
         self._cell.wake(self._settings.timeout)
         started = time.perf_counter()
         self._cell.begin(order)
+        occasion = "on new values, after earlier calls" if self._cell.has_been_called else None
         call, _ = self._call(first, "poisoned")
         self._entrant.compile_sec = round(time.perf_counter() - started, 6)
         if self._entrant.job.mode == "fwd":  # A first backward pass has no gradients yet: their shapes were unknown.
-            self._judge(first, call, None)
+            self._judge(first, call, occasion)
         return call
 
     def _refuse_stale(self, first: Problem, earlier: Call) -> None:
