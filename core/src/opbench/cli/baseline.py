@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-from opbench.cli.reading_options import PATH, baseline_dir_option, filter_option, report_dir_option
+from opbench.cli.options import PATH
+from opbench.cli.reading_options import baseline_dir_option, filter_option, report_dir_option
 from opbench.errors import BadInput
 
 

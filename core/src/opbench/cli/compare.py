@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from opbench.cli.options import json_option
-from opbench.cli.reading_options import PATH, baseline_dir_option, filter_option, report_dir_option
+from opbench.cli.options import PATH, json_option
+from opbench.cli.reading_options import baseline_dir_option, filter_option, report_dir_option
 from opbench.errors import BadInput
 
 _FORMATS = click.Choice(("table", "json", "md", "markdown", "junit"), case_sensitive=False)

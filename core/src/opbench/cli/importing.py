@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from opbench.cli.options import json_option
-from opbench.cli.reading_options import PATH, set_option
+from opbench.cli.options import PATH, json_option
+from opbench.cli.reading_options import set_option
 
 
 @click.command("import")

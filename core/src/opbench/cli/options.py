@@ -53,7 +53,7 @@ def run_options(command: Command) -> Command:
             "keys",
             multiple=True,
             metavar="KEY=V1,V2",
-            callback=_parse,
+            callback=parse_assignments,
             help="A parameter or setting; a list sweeps.",
         ),
         click.option(
@@ -70,7 +70,9 @@ def run_options(command: Command) -> Command:
     return command
 
 
-def _parse(_context: click.Context, _option: click.Parameter, assignments: tuple[str, ...]) -> dict[str, list[Any]]:
+def parse_assignments(
+    _context: click.Context, _option: click.Parameter, assignments: tuple[str, ...]
+) -> dict[str, list[Any]]:
     from opbench.sweep.syntax import parse_keys
 
     return parse_keys(assignments)

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from opbench.cli.options import json_option
-from opbench.cli.reading_options import PATH, baseline_dir_option, filter_option, report_dir_option, set_option
+from opbench.cli.options import PATH, json_option
+from opbench.cli.reading_options import baseline_dir_option, filter_option, report_dir_option, set_option
 from opbench.errors import BadInput
 from opbench.garbage import no_collection
 
