@@ -134,7 +134,8 @@ def check_without_running(words):
         case ["make", target, *_]:
             assert f"\n{target}:" in (ROOT / "Makefile").read_text()
         case ["pip", "install", *wanted] if "-e" not in wanted:
-            extras = {extra for each in re.findall(r"\[(.*?)\]", " ".join(wanted)) for extra in each.split(",")}
+            ours = re.findall(r"(?:\.|opbench)\[(.*?)\]", " ".join(wanted))
+            extras = {extra for each in ours for extra in each.split(",")}
             assert extras <= set(
                 tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
             )
