@@ -9,6 +9,7 @@ from opbench.errors import Rejected
 from opbench.model.op import Implementation, Op
 from opbench.model.settings import Mode
 from opbench.worker import tensors
+from opbench.worker.stage import Part
 from opbench.worker.tolerance import Expected
 
 OutputGradient = Callable[[str, Any], torch.Tensor]
@@ -20,7 +21,8 @@ GRADIENT_OF = "the gradient of "
 class Call:
     """`reset` does what comes before a call and is not timed; `run` is the call.
 
-    `copies` stands in for its own copy of `inputs`, for a call that is made only once.
+    `copies` stands in for its own copy of `inputs`, for a call that is made only once. With a `part`, that copy is
+    on a stage, and the call may be used only between `part.enter()` and a rival's.
     """
 
     def __init__(
@@ -33,10 +35,13 @@ class Call:
         *,
         implementation: Implementation | None = None,
         copies: dict[str, Any] | None = None,
+        part: Part | None = None,
     ) -> None:
         self._op, self._mode, self._function, self._output_gradient = op, mode, function, output_gradient
         self._originals = tensors.tensors(inputs)
-        self.arguments: dict[str, Any] = tensors.copy_tensors(dict(inputs)) if copies is None else copies
+        self._part = part
+        copy_inputs = part.arguments if part else tensors.copy_tensors
+        self.arguments: dict[str, Any] = copy_inputs(dict(inputs)) if copies is None else copies
         self._copies = tensors.tensors(self.arguments)
         self._leaves = {} if mode == "fwd" else self._named(op.differentiable)
         for leaf in self._leaves.values():
@@ -142,9 +147,7 @@ class Call:
             if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
                 outputs[name] = tensor
                 if name not in self._incoming:
-                    wanted = self._output_gradient(name, leaf)
-                    fits = wanted.shape == tensor.shape
-                    self._incoming[name] = wanted.to(tensor, copy=True) if fits else torch.ones_like(tensor)
+                    self._incoming[name] = self._new_incoming(name, self._output_gradient(name, leaf), tensor)
         if not outputs:
             self._gradients = (None,) * len(self._leaves)
             return
@@ -155,6 +158,12 @@ class Call:
             allow_unused=True,
             retain_graph=self._prepare is not None,  # The graph of `prepare` serves every call.
         )
+
+    def _new_incoming(self, name: str, wanted: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+        if wanted.shape != output.shape:
+            return torch.ones_like(output)
+        gradient = wanted.to(output, copy=True)
+        return self._part.incoming(name, gradient) if self._part else gradient
 
 
 def _staged(tensor: torch.Tensor) -> torch.Tensor:

@@ -19,6 +19,7 @@ from opbench.worker.case import Case
 from opbench.worker.platform import Platform
 from opbench.worker.problem import Problem
 from opbench.worker.registry import registry
+from opbench.worker.stage import Part, Stage
 from opbench.worker.tensors import tensors
 
 _LONGEST_REASON = 4000
@@ -45,12 +46,15 @@ class Entrant:
         self.check: Check | None = None
         self.compile_sec: float | None = None
         self._choices = precision.Choices()
+        self._part: Part | None = None
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Whatever goes wrong within it, even at the next synchronisation, is this job's."""
         self._announce(self.index)
         precision.pin(self.job.case.get("dtype"), self.job.mode)
+        if self._part:
+            self._part.enter()
         try:
             with self._choices.applied():
                 yield
@@ -60,17 +64,29 @@ class Entrant:
         finally:
             precision.pin(self.job.case.get("dtype"), self.job.mode)
 
-    def end(self, status: Status, **fields: Any) -> None:
-        self.outcome, self.call = {"status": status, **fields}, None
+    @contextlib.contextmanager
+    def timed_turn(self) -> Iterator[None]:
+        """A turn that leaves the memory of its results free, so that a rival's land in the same place."""
+        with self.turn():
+            yield
+            if self._part and self.call:
+                self.call.poison_results()  # The last check can no longer reach them.
+                self.call.forget_results()
 
-    def build(self, problem: Problem) -> None:
-        """Builds the callable and makes its first call."""
+    def end(self, status: Status, **fields: Any) -> None:
+        self.outcome, self.call, self._part = {"status": status, **fields}, None, None
+
+    def build(self, problem: Problem, stage: Stage | None) -> None:
+        """Builds the callable and makes its first call, on the `stage` if it has rivals."""
         self.implementation = registry(self.job.sources).implementation(
             self.job.op, self.job.backend, self.job.candidate
         )
         started = time.perf_counter()
         self._function: Callable[..., Any] = self.implementation.build(self.case)
-        self.call = self.bind(problem)
+        if stage:
+            self._part = Part(stage, problem.inputs)
+            self._part.enter()
+        self.call = problem.bind(self._function, self.implementation, self._part)
         self.call.reset()
         self.call.run()
         self._platform.synchronize()

@@ -18,6 +18,7 @@ from opbench.worker.platform import Platform
 from opbench.worker.problem import Problem
 from opbench.worker.registry import ReferenceBuild, registry
 from opbench.worker.sampling import Series, sample_together
+from opbench.worker.stage import Stage
 
 _SEED_STRIDE = 1_000_003
 _SET_NAMES = {"small": "inputs scaled down to 0.003", "spike": "inputs with a large last row and column"}
@@ -48,9 +49,10 @@ class Group:
             self._work = self._op.work(self._timed.case, self._timed.inputs) if self._op.work else None
         if (timed := self._timed) is None:
             return
+        stage = Stage() if len(self._running) > 1 and not self._settings.check_only else None
         for entrant in self._each():
             with entrant.turn():
-                entrant.build(timed)
+                entrant.build(timed, stage)
         self._check_all_sets(timed)
         timings = self._sample()
         for entrant in self._each():
@@ -105,7 +107,7 @@ class Group:
                 with entrant.turn():
                     copied = self._settings.scope == "host_e2e_with_h2d_d2h" and self._platform.asynchronous
                     run = call.run_from_host() if copied else call.run
-                    rivals[entrant] = Series(self._platform, self._settings, run, call.reset, entrant.turn)
+                    rivals[entrant] = Series(self._platform, self._settings, run, call.reset, entrant.timed_turn)
         sample_together(list(rivals.values()), self._settings)
         return {entrant: series.timing() for entrant, series in rivals.items() if not entrant.outcome}
 

@@ -8,6 +8,9 @@ import torch
 _INTEGER_POISON = 0x5A
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
+Memory = dict[tuple[int, torch.dtype], torch.Tensor]
+"""Copies of whole storages, by the address and dtype of the original."""
+
 
 def leaves(tree: Any, name: str) -> Iterator[tuple[str, Any]]:
     """Everything that is not a container, with a name such as `output[1]`."""
@@ -45,9 +48,16 @@ def widest(tensor: torch.Tensor) -> torch.dtype:
     return torch.complex128 if tensor.is_complex() else torch.float64 if tensor.is_floating_point() else tensor.dtype
 
 
-def copy_tensors(tree: Any, *, widen: bool = False, device: torch.device | str | None = None) -> Any:
-    """Copies that keep strides, offsets and shared memory. `widen` makes them float64."""
-    copied: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+def copy_memory(tree: Any) -> Memory:
+    plain = {(address(each), each.dtype): each for each in tensors(tree).values() if _is_plain(each)}
+    return {key: _whole(each).clone() for key, each in plain.items()}
+
+
+def copy_tensors(
+    tree: Any, *, widen: bool = False, device: torch.device | str | None = None, memory: Memory | None = None
+) -> Any:
+    """Copies that keep strides, offsets and shared memory, in `memory` if given. `widen` makes them float64."""
+    copied = dict(memory or {})
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.detach()
@@ -58,7 +68,7 @@ def copy_tensors(tree: Any, *, widen: bool = False, device: torch.device | str |
         dtype = widest(tensor) if widen else tensor.dtype
         if not _is_plain(tensor):
             return tensor.to(device or tensor.device).to(dtype, copy=True)
-        key = (tensor.untyped_storage().data_ptr(), tensor.dtype)
+        key = (address(tensor), tensor.dtype)
         if key not in copied:
             copied[key] = _whole(tensor).to(device or tensor.device).to(dtype, copy=True)
         return copied[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
