@@ -1,12 +1,14 @@
-"""Backends that are timed together use the same memory, and each keeps its own values in it."""
+"""Backends that are timed together use the same memory, and none can spoil it for another."""
 
 from collections import defaultdict
 
+import numpy
 import pytest
 import torch
 from attrs import evolve
 
 from opbench import Implementation, Op
+from opbench.worker.cpu import Cpu
 from support.running import run_here
 
 DOUBLE = Op(
@@ -16,8 +18,13 @@ DOUBLE = Op(
     differentiable="x",
     input_sets=("normal",),
 )
-TURNS = {"repeat": 40}  # Four for each backend.
+TURNS = {"cache": "cold", "repeat": 40}  # Four or more for each backend.
 RIVALS = ("first", "second", "third")
+
+
+@pytest.fixture(autouse=True)
+def _no_flush_on_a_cpu(monkeypatch):
+    monkeypatch.setattr(Cpu, "clear_cache", lambda _: None)
 
 
 def places(device, mode):
@@ -73,7 +80,7 @@ def on_call(number, misdeed):
 
 
 def write_and_raise(x):
-    x.zero_()
+    x.detach().zero_()
     raise RuntimeError("halfway")
 
 
@@ -84,28 +91,52 @@ def write_and_raise(x):
         (lambda x: x.data.zero_(), "rejected"),
         (lambda x: x.t_(), "rejected"),
         (write_and_raise, "error"),
+        (lambda x: x.untyped_storage().resize_(0), "error"),
+        (lambda x: x.share_memory_(), "ok"),
     ],
-    ids=["write", "transpose", "raise"],
+    ids=["write", "transpose", "raise", "free", "move"],
 )
 def test_one_bad_call_costs_only_its_own_backend(number, misdeed, status):
-    intact = []
+    seen = set()
 
     def honest(x):
-        intact.append(bool(x.any()))
+        seen.add((x.data_ptr(), bool(x.any())))
         return 2 * x
 
     rows = run_here(DOUBLE, {"before": honest, "bad": on_call(number, misdeed), "after": honest}, **TURNS)
     assert [rows[name].status for name in ("before", "bad", "after")] == ["ok", status, "ok"]
-    assert all(intact)
+    assert [intact for _, intact in seen] == [True]
 
 
-def test_a_backend_that_frees_its_argument_harms_no_rival():
+def test_a_backend_that_frees_its_incoming_gradient_harms_no_rival():
     def frees(x):
-        x.untyped_storage().resize_(0)
-        raise RuntimeError("freed")
+        y = 2 * x
+        y.register_hook(lambda dy: dy.untyped_storage().resize_(0))
+        return y
 
-    rows = run_here(DOUBLE, {"before": lambda x: 2 * x, "bad": frees, "after": lambda x: 2 * x}, **TURNS)
-    assert [rows[name].status for name in ("before", "bad", "after")] == ["ok", "error", "ok"]
+    backends = {"before": lambda x: 2 * x, "bad": frees, "after": lambda x: 2 * x}
+    rows = run_here(DOUBLE, backends, mode="bwd", **TURNS)
+    assert [row.status for row in rows.values()] == ["ok", "error", "ok"]
+
+
+def test_a_backend_may_grow_its_scratch():
+    op = evolve(
+        DOUBLE,
+        inputs=lambda case: {"x": case.randn(64, 33), "room": case.zeros(1)},
+        reference=lambda x, room: 2 * x,
+        scratch="room",
+    )
+    backends = {"grows": lambda x, room: room.resize_(x.shape).copy_(x) + x, "plain": lambda x, room: 2 * x}
+    assert all(row.correct for row in run_here(op, backends, **TURNS).values())
+
+
+def test_inputs_may_start_at_one_address():
+    def inputs(_):
+        values = numpy.arange(16, dtype=numpy.float32)
+        return {"x": torch.from_numpy(values), "head": torch.from_numpy(values[:4])}
+
+    op = Op(name="scaled", inputs=inputs, reference=lambda x, head: x * head.sum(), dtypes="fp32")
+    assert all(row.correct for row in run_here(op, dict.fromkeys(RIVALS, op.reference), **TURNS).values())
 
 
 def test_scratch_keeps_each_backends_state():
@@ -130,13 +161,13 @@ def test_scratch_keeps_each_backends_state():
         assert counted[name] == list(range(1, len(counted[name]) + 1))
 
 
-def test_a_prepared_graph_outlives_a_rivals_turn():
+def test_a_prepared_graph_outlives_a_rivals_write():
     prepared = Implementation(
         op="double", backend="prepared", build=lambda _: lambda y: y, prepare=lambda x: {"y": x * x}
     )
     square = evolve(DOUBLE, reference=lambda x: x * x)
-    rows = run_here(square, {"prepared": prepared, "plain": lambda x: x * x}, mode="bwd", **TURNS)
-    assert all(row.correct for row in rows.values())
+    rows = run_here(square, {"prepared": prepared, "bad": write_and_raise}, mode="bwd", **TURNS)
+    assert [row.status for row in rows.values()] == ["ok", "error"]
 
 
 def test_a_result_that_is_cached_while_timed_is_caught_beside_a_rival():

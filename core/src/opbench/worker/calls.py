@@ -9,7 +9,7 @@ from opbench.errors import Rejected
 from opbench.model.op import Implementation, Op
 from opbench.model.settings import Mode
 from opbench.worker import tensors
-from opbench.worker.stage import Part
+from opbench.worker.stage import Stage
 from opbench.worker.tolerance import Expected
 
 OutputGradient = Callable[[str, Any], torch.Tensor]
@@ -21,8 +21,8 @@ GRADIENT_OF = "the gradient of "
 class Call:
     """`reset` does what comes before a call and is not timed; `run` is the call.
 
-    `copies` stands in for its own copy of `inputs`, for a call that is made only once. With a `part`, that copy is
-    on a stage, and the call may be used only between `part.enter()` and a rival's.
+    `copies` stands in for its own copy of `inputs`, for a call that is made only once. A `stage` holds the part of
+    that copy which it shares with its rivals.
     """
 
     def __init__(
@@ -35,13 +35,13 @@ class Call:
         *,
         implementation: Implementation | None = None,
         copies: dict[str, Any] | None = None,
-        part: Part | None = None,
+        stage: Stage | None = None,
     ) -> None:
         self._op, self._mode, self._function, self._output_gradient = op, mode, function, output_gradient
         self._originals = tensors.tensors(inputs)
-        self._part = part
-        copy_inputs = part.arguments if part else tensors.copy_tensors
-        self.arguments: dict[str, Any] = copy_inputs(dict(inputs)) if copies is None else copies
+        self._stage = stage
+        given = stage.arguments() if stage else copies
+        self.arguments: dict[str, Any] = tensors.copy_tensors(dict(inputs)) if given is None else given
         self._copies = tensors.tensors(self.arguments)
         self._leaves = {} if mode == "fwd" else self._named(op.differentiable)
         for leaf in self._leaves.values():
@@ -163,7 +163,7 @@ class Call:
         if wanted.shape != output.shape:
             return torch.ones_like(output)
         gradient = wanted.to(output, copy=True)
-        return self._part.incoming(name, gradient) if self._part else gradient
+        return self._stage.incoming(name, gradient) if self._stage else gradient
 
 
 def _staged(tensor: torch.Tensor) -> torch.Tensor:

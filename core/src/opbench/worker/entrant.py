@@ -19,7 +19,7 @@ from opbench.worker.case import Case
 from opbench.worker.platform import Platform
 from opbench.worker.problem import Problem
 from opbench.worker.registry import registry
-from opbench.worker.stage import Part, Stage
+from opbench.worker.stage import Stage
 from opbench.worker.tensors import tensors
 
 _LONGEST_REASON = 4000
@@ -46,53 +46,55 @@ class Entrant:
         self.check: Check | None = None
         self.compile_sec: float | None = None
         self._choices = precision.Choices()
-        self._part: Part | None = None
+        self._stage: Stage | None = None
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Whatever goes wrong within it, even at the next synchronisation, is this job's."""
         self._announce(self.index)
         precision.pin(self.job.case.get("dtype"), self.job.mode)
-        if self._part:
-            self._part.enter()
         try:
             with self._choices.applied():
                 yield
             self._platform.synchronize()
         except (Exception, SystemExit) as error:
             self.end(**failure(error, self._platform))
+            if self._stage:
+                self._stage.restore()
+                self._platform.synchronize()
         finally:
             precision.pin(self.job.case.get("dtype"), self.job.mode)
 
     @contextlib.contextmanager
     def timed_turn(self) -> Iterator[None]:
-        """A turn that leaves the memory of its results free, so that a rival's land in the same place."""
+        """Leaves a stage as it was, and the memory of the results free, so that a rival's land in the same place."""
         with self.turn():
             yield
-            if self._part and self.call:
+            if self._stage and self.call:
                 self.call.poison_results()  # The last check can no longer reach them.
                 self.call.forget_results()
+                self.call.refuse_undeclared_writes()
 
     def end(self, status: Status, **fields: Any) -> None:
-        self.outcome, self.call, self._part = {"status": status, **fields}, None, None
+        self.outcome, self.call = {"status": status, **fields}, None
 
     def build(self, problem: Problem, stage: Stage | None) -> None:
-        """Builds the callable and makes its first call, on the `stage` if it has rivals."""
+        """Builds the callable and makes its first call, on the `stage` if there is one."""
         self.implementation = registry(self.job.sources).implementation(
             self.job.op, self.job.backend, self.job.candidate
         )
         started = time.perf_counter()
         self._function: Callable[..., Any] = self.implementation.build(self.case)
-        if stage:
-            self._part = Part(stage, problem.inputs)
-            self._part.enter()
-        self.call = problem.bind(self._function, self.implementation, self._part)
+        self._stage = stage
+        self.call = problem.bind(self._function, self.implementation, stage)
         self.call.reset()
         self.call.run()
         self._platform.synchronize()
         self.compile_sec = round(time.perf_counter() - started, 6)
         results = tensors(self.call.produced()).values()
         self._result_sizes = [each.nbytes for each in results if each.layout == torch.strided]
+        if stage:
+            self.call.refuse_undeclared_writes()
 
     def bind(self, problem: Problem) -> Call:
         return problem.bind(self._function, self.implementation)

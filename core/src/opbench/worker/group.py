@@ -41,18 +41,21 @@ class Group:
         self._running = [Entrant(index, job, self._case(0), platform, announce) for index, job in enumerate(jobs)]
         self._timed: Problem | None = None
         self._work: Work | None = None
+        self._stage: Stage | None = None
 
     def run(self) -> None:
         compilation.start_case(conditions(self._job))
         with self._own_turn():
             self._timed = self._problem(0)
             self._work = self._op.work(self._timed.case, self._timed.inputs) if self._op.work else None
+            # A stage is read through after each turn, which would leave a warm cache cold.
+            if len(self._running) > 1 and self._settings.cache == "cold" and not self._settings.check_only:
+                self._stage = Stage(self._op, self._timed.inputs)
         if (timed := self._timed) is None:
             return
-        stage = Stage() if len(self._running) > 1 and not self._settings.check_only else None
         for entrant in self._each():
             with entrant.turn():
-                entrant.build(timed, stage)
+                entrant.build(timed, self._stage)
         self._check_all_sets(timed)
         timings = self._sample()
         for entrant in self._each():

@@ -19,7 +19,7 @@ from opbench.worker.check import Trial, check_all
 from opbench.worker.platform import Platform
 from opbench.worker.precision import TF32_EPS
 from opbench.worker.sensitivity import Nudge, sensitivities
-from opbench.worker.stage import Part
+from opbench.worker.stage import Stage
 from opbench.worker.tolerance import Allowance, Expected, wrong_form
 
 _LOW_PRECISION_SLACK = 2
@@ -59,10 +59,10 @@ class Problem:
         self._ill_conditioned = self.case.input_set != op.input_sets[0]
 
     def bind(
-        self, function: Callable[..., Any], implementation: Implementation | None = None, part: Part | None = None
+        self, function: Callable[..., Any], implementation: Implementation | None = None, stage: Stage | None = None
     ) -> Call:
         op, mode = self._op, self.case.mode
-        return Call(op, mode, function, self.inputs, self.output_gradient, implementation=implementation, part=part)
+        return Call(op, mode, function, self.inputs, self.output_gradient, implementation=implementation, stage=stage)
 
     def output_gradient(self, name: str, output: Any) -> torch.Tensor:
         """The seeded gradient of an output, the same for the truth and every backend."""

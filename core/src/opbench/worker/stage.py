@@ -1,4 +1,4 @@
-"""One place in memory for the inputs of all the backends that are timed together.
+"""One place in memory for what all the backends of a case read.
 
 Where a tensor lies moves a memory-bound kernel's time by a few percent, which would pass for a difference between them.
 """
@@ -8,44 +8,48 @@ from typing import Any
 
 import torch
 
+from opbench.model.op import Op
 from opbench.worker import tensors
+
+_DEVICES = ("cpu", "cuda")
+"""Elsewhere a storage may hold a layout of the vendor's own, which a slice of it would lose."""
 
 
 class Stage:
-    def __init__(self) -> None:
-        self.memory: tensors.Memory = {}
-        self.gradients: dict[Hashable, torch.Tensor] = {}
-        self.shelf: tensors.Memory | None = None
-        """Where the values that are now in `memory` go when another backend's turn comes."""
+    """Arguments that the op may write stay off it, since a backend may keep state in them or resize them."""
 
+    def __init__(self, op: Op, inputs: Mapping[str, Any]) -> None:
+        self._inputs = dict(inputs)
+        written = tensors.tensors([inputs[name] for name in (*op.mutates, *op.outputs, *op.scratch)])
+        private = {*map(tensors.address, written.values())}
+        self._originals = {
+            (address, dtype): block
+            for (address, dtype), block in tensors.memory_of(inputs).items()
+            if address not in private and block.device.type in _DEVICES
+        }
+        self._memory = {key: block.clone() for key, block in self._originals.items()}
+        self._gradients: dict[Hashable, torch.Tensor] = {}
 
-class Part:
-    """A backend's own values of the inputs. They wait on its shelf, and are on the stage from `enter` to a rival's."""
-
-    def __init__(self, stage: Stage, inputs: Mapping[str, Any]) -> None:
-        self._stage = stage
-        self._shelf = tensors.copy_memory(inputs)
-        stage.memory = stage.memory or tensors.copy_memory(inputs)
-
-    def enter(self) -> None:
-        stage = self._stage
-        if stage.shelf is self._shelf:
-            return
-        for key, block in stage.memory.items():
-            if block.untyped_storage().nbytes() < block.nbytes:  # The last backend freed its argument.
-                block.untyped_storage().resize_(block.nbytes)
-            if stage.shelf:
-                stage.shelf[key].copy_(block)
-            block.copy_(self._shelf[key])
-        stage.shelf = self._shelf
-
-    def arguments(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Views of the stage. Through `data`, autograd does not take a rival's writes for changes to them."""
-        memory = {key: block.data for key, block in self._stage.memory.items()}
-        views: dict[str, Any] = tensors.copy_tensors(dict(inputs), memory=memory)
-        return views
+    def arguments(self) -> dict[str, Any]:
+        """A backend's own tensors. What they may not write is in the stage's memory."""
+        memory = {key: _borrowed(block) for key, block in self._memory.items()}
+        arguments: dict[str, Any] = tensors.copy_tensors(self._inputs, memory=memory)
+        return arguments
 
     def incoming(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
-        """An output's gradient, on the stage. It needs no shelf, since every call gets it afresh."""
+        """An output's gradient, in the stage's memory. A backend may spoil it, since every call gets it afresh."""
+        if gradient.device.type not in _DEVICES:
+            return gradient
         key = (name, gradient.shape, gradient.stride(), gradient.dtype, gradient.device)
-        return self._stage.gradients.setdefault(key, gradient).data.copy_(gradient)
+        return _borrowed(self._gradients.setdefault(key, gradient)).copy_(gradient)
+
+    def restore(self) -> None:
+        """Undoes what a failed backend may have written."""
+        for key, block in self._memory.items():
+            block.copy_(self._originals[key])
+
+
+def _borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory under a storage of its own, through which it can be neither freed nor moved."""
+    storage = tensor.untyped_storage()
+    return tensor.new_empty(0).set_(storage[0 : storage.nbytes()], 0, tensor.shape, tensor.stride())

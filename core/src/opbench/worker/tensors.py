@@ -9,7 +9,7 @@ _INTEGER_POISON = 0x5A
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 Memory = dict[tuple[int, torch.dtype], torch.Tensor]
-"""Copies of whole storages, by the address and dtype of the original."""
+"""Whole storages, or copies of them, by the address and dtype of the original."""
 
 
 def leaves(tree: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -48,15 +48,16 @@ def widest(tensor: torch.Tensor) -> torch.dtype:
     return torch.complex128 if tensor.is_complex() else torch.float64 if tensor.is_floating_point() else tensor.dtype
 
 
-def copy_memory(tree: Any) -> Memory:
-    plain = {(address(each), each.dtype): each for each in tensors(tree).values() if _is_plain(each)}
-    return {key: _whole(each).clone() for key, each in plain.items()}
+def memory_of(tree: Any) -> Memory:
+    """Of storages that start at one address, the longest."""
+    wholes = [_whole(each) for each in tensors(tree).values() if _is_plain(each)]
+    return {(address(each), each.dtype): each for each in sorted(wholes, key=len)}
 
 
 def copy_tensors(
     tree: Any, *, widen: bool = False, device: torch.device | str | None = None, memory: Memory | None = None
 ) -> Any:
-    """Copies that keep strides, offsets and shared memory, in `memory` if given. `widen` makes them float64."""
+    """Copies that keep strides, offsets and shared memory. `widen` makes them float64; `memory` is already copied."""
     copied = dict(memory or {})
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
