@@ -2,7 +2,7 @@ import pytest
 
 import opbench_triton.liger
 from opbench import Case, Unsupported, registry
-from support.memory_bound import assert_passes_on_gpu
+from support.attention import assert_preset_passes
 
 OPS = ["rms_norm", "layer_norm", "swiglu", "softmax"]
 
@@ -19,9 +19,11 @@ def test_its_ops_say_how_to_install_it():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", OPS)
-def test_the_standard_preset_passes(op):
+@pytest.mark.parametrize("preset", ["odd", "standard"])
+def test_presets_pass(op, preset):
     pytest.importorskip("liger_kernel")
     # Its softmax sums the gradient in bf16, which the check rejects on some inputs.
-    assert_passes_on_gpu(op, "liger", "standard", "bf16", modes="fwd" if op == "softmax" else "fwd,bwd")
+    modes = "fwd" if op == "softmax" else "fwd,bwd"
+    assert_preset_passes(op, "liger", preset, "bf16", modes, ["65,536 columns"] if preset == "odd" else [])
     with pytest.raises(Unsupported, match="65,536 columns"):
         registry().implementation(op, "liger").build(Case({"rows": 1, "cols": 65537}))

@@ -1,4 +1,4 @@
-"""A callable bound to its own copy of the inputs, in one mode."""
+"""A callable bound to a copy of the inputs, in one mode."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

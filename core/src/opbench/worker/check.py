@@ -27,7 +27,7 @@ class Trial:
     inputs: dict[str, Any]
     """The inputs as they were before the call. Leave them unchanged."""
     arguments: dict[str, Any]
-    """The call's own copies of them, as it left them."""
+    """The copies that the call was given, as it left them. Other backends may read the same memory."""
     result: Any
     """What the call returned."""
     produced: dict[str, Any]
