@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from statistics import median
 from types import SimpleNamespace
 
 import pytest
@@ -95,14 +96,28 @@ def test_a_lucky_start_does_not_end_the_sampling_of_a_scattered_call(device):
     device.tick_us = 0.032
     ticks = itertools.chain([*[32, 34] * 9, 33, 33] * 5, itertools.cycle([34, 35, 36]))
     [timing] = device.time(lambda: device.launch(0.032 * next(ticks)), warmup=0)
-    assert timing.median_us == 1.088
+    assert median(timing.samples_us) == pytest.approx(1.088)
 
 
 def test_sampling_gives_up_on_time_and_not_at_the_end_of_a_long_turn(device):
     noise = random.Random(0)
     [timing] = device.time(lambda: device.launch(noise.uniform(1, 9)), warmup=0)
     assert "noisy" in timing.flags
-    assert 0.016 <= device.now < 0.0162
+    assert 0.015 <= device.now < 0.0162
+
+
+def test_a_timer_that_is_slow_to_start_gets_few_turns_and_no_tiny_one(device):
+    noise, sample, turns = random.Random(0), device.sample, []
+
+    def slow_start(prepare, call, count):
+        device.sleep(700e-6)
+        turns.append(count)
+        return sample(prepare, call, count)
+
+    device.sample = slow_start
+    device.time(lambda: device.launch(noise.uniform(1, 9)), warmup=0)
+    assert len(turns) <= 5
+    assert min(turns) >= 20
 
 
 def test_a_noisy_throttled_kernel_is_flagged_within_the_budget(device):

@@ -1,6 +1,6 @@
 import math
 import random
-from statistics import median
+from statistics import median, median_grouped
 
 import pytest
 from hypothesis import given, strategies as st
@@ -10,14 +10,46 @@ from opbench import Timing, stats, with_samples
 SAMPLES = st.lists(st.floats(0.01, 1e6), min_size=1, max_size=80)
 
 
-@given(st.lists(SAMPLES, min_size=1, max_size=4))
-def test_statistics_keep_their_order(rounds):
-    timing = with_samples(Timing(scope=None, timer=None, cache=None), rounds)
+@given(st.lists(SAMPLES, min_size=1, max_size=4), st.sampled_from([None, 0.032, 1]))
+def test_statistics_keep_their_order(rounds, tick):
+    timing = with_samples(Timing(scope=None, timer=None, cache=None, tick_us=tick), rounds)
     assert timing.min_us <= timing.p90_us <= timing.max_us
     assert timing.min_us - 1e-3 <= timing.median_us <= timing.max_us + 1e-3
     assert (timing.ci_low_us is None) == (len(timing.samples_us) < stats.FEWEST_SAMPLES)
     if timing.ci_low_us is not None:
         assert timing.ci_low_us <= timing.median_us <= timing.ci_high_us
+
+
+@given(st.lists(st.integers(30, 36), min_size=1, max_size=81).filter(lambda ticks: len(ticks) % 2))
+def test_the_median_of_ticks_is_that_of_grouped_data(ticks):
+    found = stats.median_within_tick([0.032 * each for each in ticks], 0.032)
+    assert found == pytest.approx(0.032 * median_grouped(ticks))
+
+
+@pytest.mark.parametrize(
+    ("samples", "tick", "expected"),
+    [
+        ([2.528] * 9, 0.032, 2.528),
+        ([0.992, 1.023, 1.024, 1.025, 1.024, 1.056, 1.2], 0.032, 1.028),
+        ([1, 1, 1, 2, 3, 3], 1, 1.5),
+        ([1, 1, 5, 9], 1, 3),
+        ([9.9, 10, 10, 10.2, 30], 0.5, 10),
+        ([1, 1, 1, 2, 2], 0, 1),
+        ([0, 0, 0], 0.032, 0),
+    ],
+)
+def test_only_samples_tied_on_a_tick_move_the_median(samples, tick, expected):
+    timing = with_samples(Timing(scope=None, timer=None, cache=None, tick_us=tick), [samples])
+    assert timing.median_us == expected
+
+
+def test_a_median_between_ticks_is_found_and_lies_in_its_interval():
+    source = random.Random(0)
+    samples = [round(source.uniform(9, 11.6)) for _ in range(2000)]
+    timing = with_samples(Timing(scope=None, timer=None, cache=None, tick_us=1), [samples])
+    assert median(samples) == 10
+    assert timing.median_us == pytest.approx(10.3, abs=0.07)
+    assert timing.ci_low_us <= timing.median_us <= timing.ci_high_us
 
 
 @given(SAMPLES, st.randoms())

@@ -23,6 +23,17 @@ def quantile(samples: Sequence[float], share: float) -> float:
     return min(low + fraction * (high - low), high)
 
 
+def median_within_tick(samples: Sequence[float], tick: float) -> float:
+    """The median of what a timer rounded to steps of `tick`: the samples on the middle step spread evenly over it."""
+    middle = median(samples)
+    tied = [sample for sample in samples if abs(sample - middle) <= 0.75 * tick]
+    if not tied or max(tied) - min(tied) >= tick / 4:
+        return middle  # It falls between two steps, or the timer is finer than it says.
+    low, high = min(tied), max(tied)
+    surplus = sum((sample > high) - (sample < low) for sample in samples)
+    return middle + tick * surplus / (2 * len(tied))
+
+
 def median_interval(samples: Sequence[float]) -> tuple[float, float]:
     """A 95% interval of the median from order statistics, so for any distribution."""
     ordered = sorted(samples)

@@ -17,14 +17,13 @@ _NANOSECOND_DIGITS = 3
 def with_samples(timing: Timing, rounds: Sequence[Sequence[float]]) -> Timing:
     """`timing` with the statistics of these samples, given in order for each fresh process."""
     samples = [round(sample, _NANOSECOND_DIGITS) for each in rounds for sample in each]
-    medians = [median(each) for each in rounds]
+    medians = [stats.median_within_tick(each, timing.tick_us or 0) for each in rounds]
+    centre = median(medians)  # Each process counts once, however many samples it took.
     low, high = stats.median_interval(samples)
-    centre = median(samples)
     if len(rounds) > 1:
-        # Each process counts once, however many samples it took.
-        centre = median(medians)
         across_low, across_high = stats.rounds_interval(medians) if min(medians) > 0 else (0, max(medians))
-        low, high = min(low, across_low, centre), max(high, across_high, centre)
+        low, high = min(low, across_low), max(high, across_high)
+    low, high = min(low, centre), max(high, centre)
     bounded = len(samples) >= stats.FEWEST_SAMPLES
     return evolve(
         timing,

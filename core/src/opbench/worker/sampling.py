@@ -21,8 +21,10 @@ _WARMUP_SECONDS = 0.01
 _ENOUGH_SAMPLES = 20
 """Fewer settle a median too, but only slow calls may stop there: a rare slow call would be missed."""
 _DEFAULT_BUDGET_SECONDS = 0.3
-_AMPLE_SAMPLES, _AMPLE_SECONDS = 80, 0.016
+_AMPLE_SAMPLES, _AMPLE_SECONDS = 80, 0.015
 """Without a `budget`, sampling gives up once it has both."""
+_LAST_TURN_ENDS = 0.016
+"""Aimed a little late: a last turn that fell just short would cost another, with hardly a sample in it."""
 _LEAST_SECONDS = 0.005
 """The quickest calls scatter most, and their samples are cheap."""
 _TURN_SECONDS = 0.008
@@ -173,10 +175,11 @@ class Series:
             size = max(min(self._timer.batch, int(_DEFAULT_BUDGET_SECONDS / cost)), stats.FEWEST_SAMPLES)
         else:
             # Starting a turn costs as much as several quick samples, so a lone series takes ever longer ones.
-            most = _SAMPLES_A_SHARED_TURN if shared else max(_ENOUGH_SAMPLES, taken // 3)
+            longer = taken if self._spent >= _LEAST_SECONDS else 0
+            most = _SAMPLES_A_SHARED_TURN if shared else max(_ENOUGH_SAMPLES, longer)
             size = min(most, max(1, int(_TURN_SECONDS / cost)))
             if self._settings.budget is None and not self._settings.repeat:
-                size = min(size, max(_AMPLE_SAMPLES - taken, math.ceil((_AMPLE_SECONDS - self._spent) / cost), 1))
+                size = min(size, max(_AMPLE_SAMPLES - taken, int((_LAST_TURN_ENDS - self._spent) / cost), 1))
         return min(size, self._settings.repeat - taken) if self._settings.repeat else size
 
     @contextlib.contextmanager
