@@ -96,6 +96,17 @@ def print_targets(loads, readings):
         print(f"- {title}: worst {shown.format(figures[worst])} ({worst}), median {shown.format(typical)}")
 
 
+def print_strays(load, repeats):
+    """Nine repeats say little of how often a scattered call's median strays."""
+    timings = [opbench.bench(load.call) for _ in range(repeats)]
+    centre, samples = median(each.median_us for each in timings), median(len(each.samples_us) for each in timings)
+    distances = [abs(each.median_us - centre) for each in timings]
+    print(
+        f"- {repeats} more repeats of {load.name}, of {samples:.0f} samples each: "
+        f"{sum(each > 0.05 for each in distances)} past 0.05 µs, and {max(distances):.3f} µs at worst"
+    )
+
+
 @click.command(help=__doc__)
 @click.option("--peers", default="do_bench,do_bench_cudagraph,torch.utils.benchmark,nvbench", show_default=True)
 @click.option("--cases", default=200, show_default=True, help="Cases in the sweep.")
@@ -116,6 +127,7 @@ def main(peers, cases, nvbench_timeout):
         print(f"| {load.name} | {' | '.join(cell(each.get(load.name)) for each in readings.values())} |")
     print()
     print_targets(loads, readings)
+    print_strays(next(load for load in loads if load.name.startswith("add")), repeats=200)
     ours, theirs = compare_sweeps(cases)
     print(f"- a sweep of {cases} cases: {ours:.2f} s to do_bench's {theirs:.2f} s, so {ours / theirs:.2f} (target 0.5)")
     print(f"- from an illegal access to the next job (target 1 s): {max(time_recovery()):.2f} s at worst")

@@ -10,7 +10,7 @@ from opbench import Settings, Unsupported
 from opbench.worker import calibration, hardware
 from opbench.worker.bench import measure
 from opbench.worker.cpu import Cpu
-from opbench_cuda.cache import Flush
+from opbench_cuda.cache import LINE_BYTES, SECTOR_BYTES, Flush
 from opbench_cuda.driver import Driver
 
 
@@ -56,3 +56,19 @@ def test_the_size_of_the_flush_does_not_change_the_time(monkeypatch):
     usual = measure(platform, kernel, Settings()).median_us
     monkeypatch.setattr(platform, "_flush", Flush(Driver(), platform.torch_device, 4 * platform.device.cache_bytes))
     assert measure(platform, kernel, Settings()).median_us == pytest.approx(usual, abs=0.5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("use", "mib"), [("sum", 4), ("sum", 24), ("neg_", 16)])
+def test_a_word_of_each_line_leaves_the_cache_as_cold_as_a_word_of_each_sector(monkeypatch, use, mib):
+    platform = hardware.activate("nvidia", "cuda:0")
+    call = getattr(torch.randn(mib * 2**18, device=platform.torch_device), use)
+
+    def cold_us(stride):
+        flush = Flush(Driver(), platform.torch_device, platform.device.cache_bytes, stride)
+        monkeypatch.setattr(platform, "_flush", flush)
+        return measure(platform, call, Settings(repeat=400)).median_us
+
+    by_line = cold_us(LINE_BYTES)
+    assert by_line == pytest.approx(cold_us(SECTOR_BYTES), rel=0.015)
+    assert measure(platform, call, Settings(cache="warm")).median_us < 0.9 * by_line
