@@ -213,13 +213,22 @@ def test_torch_passes_the_smoke_presets():
     assert_passes(rows, ["no backward pass"])
 
 
+LIBRARIES = [(FA, "torch"), (FA, "cudnn"), (FA, "flash2"), (BSA, "torch"), (BSA, "flex")]
 LIBRARY_LIMITS = ("torch does not offer", "takes no", "needs kv_len", "must be")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("preset", ["odd", "standard"])
-@pytest.mark.parametrize(
-    ("op", "backend"), [(FA, "torch"), (FA, "cudnn"), (FA, "flash2"), (BSA, "torch"), (BSA, "flex")]
-)
+@pytest.mark.parametrize(("op", "backend"), LIBRARIES)
 def test_the_library_backends_pass_on_a_gpu(op, backend, preset):
     assert_preset_passes(op, backend, preset, "bf16", "fwd,bwd", LIBRARY_LIMITS if preset == "odd" else ())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("op", "backend", "dtype"),
+    [(op, backend, "fp16") for op, backend in LIBRARIES]
+    + [(op, backend, "fp32") for op, backend in LIBRARIES if backend in ("torch", "flex")],
+)
+def test_the_library_backends_pass_odd_shapes_in_other_dtypes(op, backend, dtype):
+    assert_preset_passes(op, backend, "odd", dtype, "fwd,bwd", LIBRARY_LIMITS)

@@ -3,6 +3,7 @@ import pytest
 import opbench_triton.liger
 from opbench import Case, Unsupported, registry
 from support.attention import assert_preset_passes
+from support.memory_bound import DTYPES
 
 OPS = ["rms_norm", "layer_norm", "swiglu", "softmax"]
 
@@ -22,8 +23,9 @@ def test_its_ops_say_how_to_install_it():
 @pytest.mark.parametrize("preset", ["odd", "standard"])
 def test_presets_pass(op, preset):
     pytest.importorskip("liger_kernel")
-    # Its softmax sums the gradient in bf16, which the check rejects on some inputs.
-    modes = "fwd" if op == "softmax" else "fwd,bwd"
-    assert_preset_passes(op, "liger", preset, "bf16", modes, ["65,536 columns"] if preset == "odd" else [])
+    for dtype in DTYPES:
+        # Its softmax sums the gradient in bf16, which the check rejects on some large inputs.
+        modes = "fwd" if (op, dtype, preset) == ("softmax", "bf16", "standard") else "fwd,bwd"
+        assert_preset_passes(op, "liger", preset, dtype, modes, ["65,536 columns"] if preset == "odd" else [])
     with pytest.raises(Unsupported, match="65,536 columns"):
         registry().implementation(op, "liger").build(Case({"rows": 1, "cols": 65537}))
