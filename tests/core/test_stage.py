@@ -1,5 +1,6 @@
 """Backends that are timed together use the same memory, and none can spoil it for another."""
 
+import itertools
 from collections import defaultdict
 
 import numpy
@@ -106,6 +107,46 @@ def test_one_bad_call_costs_only_its_own_backend(number, misdeed, status):
     rows = run_here(DOUBLE, {"before": honest, "bad": on_call(number, misdeed), "after": honest}, **TURNS)
     assert [rows[name].status for name in ("before", "bad", "after")] == ["ok", status, "ok"]
     assert [intact for _, intact in seen] == [True]
+
+
+def writes_from_call(number):
+    calls = itertools.count(1)
+    return lambda x: x.mul_(2) if next(calls) >= number else 2 * x
+
+
+def keeps_its_first_argument():
+    kept = []
+
+    def kernel(x):
+        kept.append(x)
+        return 2 * kept[0].copy_(x)
+
+    return kernel
+
+
+def hides_its_write(x):
+    before, result = x.clone(), x.mul_(2).clone()
+    x.data = before
+    return result
+
+
+@pytest.mark.parametrize("settings", [TURNS, {**TURNS, "sustain": 0.01}], ids=["turns", "sustain"])
+@pytest.mark.parametrize(
+    "make",
+    [lambda: writes_from_call(5), lambda: writes_from_call(13), keeps_its_first_argument, lambda: hides_its_write],
+)
+def test_a_backend_that_keeps_writing_is_the_one_blamed(make, settings):
+    op = evolve(DOUBLE, input_sets=("normal", "small"))
+    rows = run_here(op, {"before": lambda x: 2 * x, "bad": make(), "after": lambda x: 2 * x}, **settings)
+    assert [rows[name].status for name in ("before", "bad", "after")] == ["ok", "rejected", "ok"]
+    assert "changed its argument x" in rows["bad"].reason
+
+
+@pytest.mark.parametrize("mode", ["fwd", "bwd", "fwd_bwd"])
+def test_a_conjugate_view_is_an_ordinary_input(mode):
+    op = evolve(DOUBLE, inputs=lambda case: {"x": case.randn(8, 5).conj()}, dtypes="complex64")
+    rows = run_here(op, dict.fromkeys(RIVALS, op.reference), mode=mode, **TURNS)
+    assert [(row.status, row.reason) for row in rows.values()] == [("ok", None)] * 3
 
 
 def test_a_backend_that_frees_its_incoming_gradient_harms_no_rival():

@@ -57,6 +57,8 @@ class Entrant:
             with self._choices.applied():
                 yield
             self._platform.synchronize()
+            if self._stage:
+                self._stage.refuse_writes()
         except (Exception, SystemExit) as error:
             self.end(**failure(error, self._platform))
             if self._stage:
@@ -77,6 +79,9 @@ class Entrant:
 
     def end(self, status: Status, **fields: Any) -> None:
         self.outcome, self.call = {"status": status, **fields}, None
+
+    def has_ended(self) -> bool:
+        return self.outcome is not None
 
     def build(self, problem: Problem, stage: Stage | None) -> None:
         """Builds the callable and makes its first call, on the `stage` if there is one."""

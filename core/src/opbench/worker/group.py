@@ -110,7 +110,9 @@ class Group:
                 with entrant.turn():
                     copied = self._settings.scope == "host_e2e_with_h2d_d2h" and self._platform.asynchronous
                     run = call.run_from_host() if copied else call.run
-                    rivals[entrant] = Series(self._platform, self._settings, run, call.reset, entrant.timed_turn)
+                    rivals[entrant] = Series(
+                        self._platform, self._settings, run, call.reset, entrant.timed_turn, entrant.has_ended
+                    )
         sample_together(list(rivals.values()), self._settings)
         return {entrant: series.timing() for entrant, series in rivals.items() if not entrant.outcome}
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from statistics import median
 
@@ -36,7 +36,7 @@ _LONGEST_REST_SECONDS = 0.25
 class Series:
     """The samples of one callable.
 
-    `turn` wraps every use of it. It may swallow an exception, after which the series is left out.
+    `turn` wraps every use of it. It may swallow an exception, after which `failed` is true and the series left out.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class Series:
         call: Action,
         reset: Action | None = None,
         turn: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
+        failed: Callable[[], bool] = lambda: False,
     ) -> None:
         assert settings.scope is not None
         self._platform, self._settings, self._call, self._turn = platform, settings, call, turn
@@ -59,12 +60,12 @@ class Series:
         self._peak_memory: int | None = None
         self._spent = 0.0
         self._cost = 0.0
-        self.failed = False
+        self.failed = failed
 
     def warm_up(self) -> None:
         """Also measures what a call costs the host, which must be done with tracing off."""
         fixed = self._settings.warmup
-        with self._guarded():
+        with self._turn():
             started = time.perf_counter()
             for index in range(_WARMUP_CALLS if fixed is None else fixed):
                 self._reset()
@@ -83,7 +84,7 @@ class Series:
     def heat_up(self) -> None:
         """Calls back to back for `sustain` seconds."""
         end = time.perf_counter() + (self._settings.sustain or 0)
-        with self._guarded():
+        with self._turn():
             while time.perf_counter() < end:
                 for _ in range(math.ceil(_TURN_SECONDS / max(self._cost, 1e-4))):
                     self._reset()
@@ -92,7 +93,7 @@ class Series:
 
     def take_turn(self, *, shared: bool) -> None:
         count = self._turn_size(shared)
-        with self._guarded():
+        with self._turn():
             if not self._telemetry:
                 self._telemetry.append(self._platform.telemetry())
             started = time.perf_counter()
@@ -112,8 +113,8 @@ class Series:
     def exhausted(self) -> bool:
         """Whether it may take no more turns."""
         settings, count = self._settings, len(self._samples)
-        if self.failed or settings.repeat:
-            return self.failed or count >= (settings.repeat or 0)
+        if self.failed() or settings.repeat:
+            return self.failed() or count >= (settings.repeat or 0)
         if settings.budget is None and count >= _AMPLE_SAMPLES and self._spent >= _AMPLE_SECONDS:
             return True
         return count >= stats.FEWEST_SAMPLES and self._spent >= (settings.budget or _DEFAULT_BUDGET_SECONDS)
@@ -182,13 +183,6 @@ class Series:
                 size = min(size, max(_AMPLE_SAMPLES - taken, int((_LAST_TURN_ENDS - self._spent) / cost), 1))
         return min(size, self._settings.repeat - taken) if self._settings.repeat else size
 
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        earlier, self.failed = self.failed, True
-        with self._turn():
-            yield
-            self.failed = earlier
-
 
 def sample_together(rivals: Sequence[Series], settings: Settings) -> None:
     """Samples in turns until every series is satisfied, so that drift hits them alike."""
@@ -200,7 +194,7 @@ def sample_together(rivals: Sequence[Series], settings: Settings) -> None:
             return
         # A steady state is a backend's own, so here each runs alone.
         for series in rivals:
-            if not series.failed:
+            if not series.failed():
                 series.heat_up()
                 _take_turns([series])
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opbench.errors import Rejected
 from opbench.model.op import Op
 from opbench.worker import tensors
 
@@ -42,6 +43,14 @@ class Stage:
             return gradient
         key = (name, gradient.shape, gradient.stride(), gradient.dtype, gradient.device)
         return _borrowed(self._gradients.setdefault(key, gradient)).copy_(gradient)
+
+    def refuse_writes(self) -> None:
+        """Looks at the memory itself: a backend may reach it through a tensor that it kept, in any later call."""
+        for key, block in self._memory.items():
+            if not tensors.is_unchanged(block, self._originals[key]):
+                given = tensors.tensors(self._inputs)
+                name = next(name for name, each in given.items() if tensors.address(each) == key[0])
+                raise Rejected(f"the call changed its argument {name}, which the op does not declare in `mutates`")
 
     def restore(self) -> None:
         """Undoes what a failed backend may have written."""

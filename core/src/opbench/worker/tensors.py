@@ -95,7 +95,7 @@ def is_unchanged(tensor: torch.Tensor, original: torch.Tensor) -> bool:
     if not original.numel():
         return True
     if not _is_plain(original):
-        return torch.equal(tensor.to_dense().nan_to_num(), original.to_dense().nan_to_num())
+        return torch.equal(*(each.detach().to_dense().nan_to_num() for each in (tensor, original)))
     return tensor.stride() == original.stride() and torch.equal(_bits(tensor), _bits(original))
 
 
