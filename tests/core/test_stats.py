@@ -14,6 +14,7 @@ SAMPLES = st.lists(st.floats(0.01, 1e6), min_size=1, max_size=80)
 def test_statistics_keep_their_order(rounds, tick):
     timing = with_samples(Timing(scope=None, timer=None, cache=None, tick_us=tick), rounds)
     assert timing.min_us <= timing.p90_us <= timing.max_us
+    assert len(rounds) > 1 or timing.median_us <= timing.p90_us + 1e-3
     assert timing.min_us - 1e-3 <= timing.median_us <= timing.max_us + 1e-3
     assert (timing.ci_low_us is None) == (len(timing.samples_us) < stats.FEWEST_SAMPLES)
     if timing.ci_low_us is not None:
@@ -22,7 +23,7 @@ def test_statistics_keep_their_order(rounds, tick):
 
 @given(st.lists(st.integers(30, 36), min_size=1, max_size=81).filter(lambda ticks: len(ticks) % 2))
 def test_the_median_of_ticks_is_that_of_grouped_data(ticks):
-    found = stats.median_within_tick([0.032 * each for each in ticks], 0.032)
+    found = median(stats.spread_ties([0.032 * each for each in ticks], 0.032))
     assert found == pytest.approx(0.032 * median_grouped(ticks))
 
 
@@ -31,8 +32,8 @@ def test_the_median_of_ticks_is_that_of_grouped_data(ticks):
     [
         ([2.528] * 9, 0.032, 2.528),
         ([0.992, 1.023, 1.024, 1.025, 1.024, 1.056, 1.2], 0.032, 1.028),
-        ([1, 1, 1, 2, 3, 3], 1, 1.5),
-        ([1, 1, 5, 9], 1, 3),
+        ([1, 1, 2, 2], 1, 1.5),
+        ([1, 2, 5, 9], 1, 3.5),
         ([9.9, 10, 10, 10.2, 30], 0.5, 10),
         ([1, 1, 1, 2, 2], 0, 1),
         ([0, 0, 0], 0.032, 0),
@@ -50,6 +51,18 @@ def test_a_median_between_ticks_is_found_and_lies_in_its_interval():
     assert median(samples) == 10
     assert timing.median_us == pytest.approx(10.3, abs=0.07)
     assert timing.ci_low_us <= timing.median_us <= timing.ci_high_us
+
+
+@pytest.mark.parametrize(("deviation", "count"), [(0.4, 100), (1.2, 160)])
+def test_the_interval_covers_a_median_between_ticks(deviation, count):
+    source, ticking = random.Random(0), Timing(scope=None, timer=None, cache=None, tick_us=1)
+
+    def ticks(count):
+        return [round(source.gauss(10.3, deviation)) for _ in range(count)]
+
+    truth = median_grouped(ticks(100_001))
+    timings = [with_samples(ticking, [ticks(count)]) for _ in range(400)]
+    assert sum(each.ci_low_us <= truth <= each.ci_high_us for each in timings) / 400 >= 0.93
 
 
 @given(SAMPLES, st.randoms())

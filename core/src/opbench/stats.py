@@ -23,15 +23,21 @@ def quantile(samples: Sequence[float], share: float) -> float:
     return min(low + fraction * (high - low), high)
 
 
-def median_within_tick(samples: Sequence[float], tick: float) -> float:
-    """The median of what a timer rounded to steps of `tick`: the samples on the middle step spread evenly over it."""
-    middle = median(samples)
-    tied = [sample for sample in samples if abs(sample - middle) <= 0.75 * tick]
-    if not tied or max(tied) - min(tied) >= tick / 4:
-        return middle  # It falls between two steps, or the timer is finer than it says.
-    low, high = min(tied), max(tied)
-    surplus = sum((sample > high) - (sample < low) for sample in samples)
-    return middle + tick * surplus / (2 * len(tied))
+def spread_ties(samples: Sequence[float], tick: float) -> list[float]:
+    """Undoes a timer's rounding to steps of `tick`: the samples on each step are spread evenly over it. Sorted."""
+    steps: list[list[float]] = []
+    for sample in sorted(samples):
+        if not steps or sample - steps[-1][-1] > 0.75 * tick:
+            steps.append([])
+        steps[-1].append(sample)
+    spread = []
+    for tied in steps:
+        if tied[-1] - tied[0] < tick / 4:
+            centre = median(tied)
+            spread += [centre + tick * ((place + 0.5) / len(tied) - 0.5) for place in range(len(tied))]
+        else:
+            spread += tied  # The timer is finer than it says.
+    return sorted(spread)
 
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float]:

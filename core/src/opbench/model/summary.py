@@ -17,9 +17,15 @@ _NANOSECOND_DIGITS = 3
 def with_samples(timing: Timing, rounds: Sequence[Sequence[float]]) -> Timing:
     """`timing` with the statistics of these samples, given in order for each fresh process."""
     samples = [round(sample, _NANOSECOND_DIGITS) for each in rounds for sample in each]
-    medians = [stats.median_within_tick(each, timing.tick_us or 0) for each in rounds]
+    least, most, tick = min(samples), max(samples), timing.tick_us or 0
+
+    def unrounded(values: Sequence[float]) -> list[float]:
+        return [min(max(each, least), most) for each in stats.spread_ties(values, tick)]
+
+    medians = [median(unrounded(each)) for each in rounds]
     centre = median(medians)  # Each process counts once, however many samples it took.
-    low, high = stats.median_interval(samples)
+    spread = unrounded(samples)
+    low, high = stats.median_interval(spread)
     if len(rounds) > 1:
         across_low, across_high = stats.rounds_interval(medians) if min(medians) > 0 else (0, max(medians))
         low, high = min(low, across_low), max(high, across_high)
@@ -29,9 +35,9 @@ def with_samples(timing: Timing, rounds: Sequence[Sequence[float]]) -> Timing:
         timing,
         median_us=round(centre, _NANOSECOND_DIGITS),
         mean_us=round(fmean(samples), _NANOSECOND_DIGITS),
-        min_us=min(samples),
-        max_us=max(samples),
-        p90_us=round(stats.quantile(samples, 0.9), _NANOSECOND_DIGITS),
+        min_us=least,
+        max_us=most,
+        p90_us=round(stats.quantile(spread, 0.9), _NANOSECOND_DIGITS),
         ci_low_us=round(low, _NANOSECOND_DIGITS) if bounded else None,
         ci_high_us=round(high, _NANOSECOND_DIGITS) if bounded else None,
         samples_us=tuple(samples),
