@@ -75,11 +75,16 @@ def test_taac_s_flags(cli, clicks):
         (["clicks.parquet", "--batch-size", 0], "batch_size must be"),
         (["clicks.parquet", "--capacity", "1.5"], "capacity must be"),
         (["clicks.parquet", "--capacity", 2, "--set", "cache_batches=3"], "capacity is set twice"),
+        (["clicks.parquet", "--set", "sealed=true"], "cannot be sealed"),
+        (["damaged.parquet"], "is damaged"),
     ],
 )
 def test_bad_input(cli, clicks, write, tmp_path, words, message):
     write("text.parquet", "a,b\n1,2\n")
     pq.write_table(pa.table({"a": pa.array([], pa.int8())}), tmp_path / "empty.parquet")
+    (tmp_path / "damaged.parquet").write_bytes(
+        b"PAR1" + b"\xff" * 200 + (tmp_path / "clicks.parquet").read_bytes()[204:]
+    )
     outcome = cli("pipeline", "cache", *words, "--out", "run")
     assert (outcome.code, message in outcome.stderr) == (2, True)
     assert not (tmp_path / "run").exists()

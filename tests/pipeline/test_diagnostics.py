@@ -125,6 +125,19 @@ def test_labels_and_groups(model_run):
     assert [run.group for run in read(*labelled, group_by="label")] == ["deep_seed1", "deep.Run2"]
 
 
+def test_models_of_one_experiment_are_grouped_by_their_folders_prefixes(model_run):
+    folders = [model_run(name, [0.5]) for name in ("deep_seed1", "deep_seed2", "wide_seed1", "seed1", "seed2")]
+    groups = [run.group for run in read(*folders, group_by="label-prefix")]
+    assert groups == ["base/deep", "base/deep", "base/wide", "base", "base"]
+
+
+@pytest.mark.parametrize(("score", "code"), [(1e50, 0), (1e308, 2)])
+def test_a_huge_score_is_drawn_or_named(cli, model_run, score, code):
+    runs = [word for name in "ab" for word in ("--run", model_run(name, [score, 0, -score]))]
+    outcome = cli("pipeline", "diagnostics", *runs, "--out", "out")
+    assert (outcome.code, "validation_predictions.jsonl:1: a score must" in outcome.stderr) == (code, code == 2)
+
+
 def test_scores_that_differ_in_their_last_bit_are_drawn(cli, model_run, tmp_path):
     assert cli("pipeline", "diagnostics", "--run", model_run("a", [1.0, 1 - 2**-53]), "--out", "out").code == 0
     assert "no target (2)" in texts(tmp_path / "out" / "pcvr_prediction_distribution.svg")

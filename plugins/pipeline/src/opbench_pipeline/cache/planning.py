@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import opbench
-from opbench import Job, Source
-from opbench_pipeline.cache.reading import open_parquet
+from opbench import BadInput, Job, Source
+from opbench_pipeline.cache.reading import open_parquet, refuse_damaged
 from opbench_pipeline.cache.sample_data import generated_file
 from opbench_pipeline.cache.traces import PATTERNS
 from opbench_pipeline.hooks import LOADER, OP
@@ -25,6 +25,7 @@ def plan_cache(
     plugin: Sequence[Path],
 ) -> list[Job]:
     path = Path(os.path.expanduser(file)).absolute() if file else generated_file()
+    refuse_damaged(path)
     metadata = open_parquet(path).metadata
     jobs = opbench.plan(
         OP,
@@ -36,11 +37,14 @@ def plan_cache(
         plugin=plugin,
         sources=[Source(LOADER, {"name": path.name if file else "generated"}, (str(path),))],
     )
+    if any(job.settings.sealed for job in jobs):
+        raise BadInput("these jobs cannot be sealed: the warm-up and opt need the seed, which a sealed process lacks")
     group_rows = metadata.num_rows // metadata.num_row_groups
     random_sizes = [job.case["batch_size"] for job in jobs if job.case["pattern"] != "sweep"]
     if random_sizes and group_rows > _WASTEFUL_BATCHES_A_GROUP * min(random_sizes):
         opbench.log.warning(
-            f"a miss decodes a row group of {group_rows:,} rows; if passes take too long, lower --steps"
+            f"a miss decodes a row group of {group_rows:,} rows; "
+            "if jobs take too long, lower both --steps and --warmup-batches, or raise --batch-size"
         )
     return jobs
 

@@ -30,6 +30,14 @@ def open_parquet(path: Path) -> Any:
     return file
 
 
+def refuse_damaged(path: Path) -> None:
+    """A file can have a sound footer and broken pages. Only its first are tried, so that planning stays quick."""
+    try:
+        next(open_parquet(path).iter_batches(batch_size=1))
+    except (OSError, pa.ArrowException) as error:
+        raise BadInput(f"{path} is damaged: {' '.join(str(error).split())}") from None
+
+
 class Reader:
     """For one thread. Like a stream, it keeps its row groups only while it moves forward in them."""
 

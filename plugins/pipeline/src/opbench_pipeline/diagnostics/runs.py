@@ -21,7 +21,8 @@ COSTS = ("elapsed_sec", "rows_per_sec", "cpu_peak_rss_mb", "cuda_peak_allocated_
 _SUMMARY = "training_summary.json"
 _MOST_RUNS = 64
 _LARGEST_PREDICTIONS_BYTES = 256 * 2**20
-_REPEAT_SUFFIX = re.compile(r"(?<=.)[_.-](?:seed|run)", re.IGNORECASE)
+_LARGEST_SCORE = 1e50  # A correlation multiplies sums of squares, which must stay finite.
+_REPEAT_SUFFIX = re.compile(r"(?<=.)[_./-](?:seed|run)", re.IGNORECASE)
 _SAMPLE_KEYS = ("sample_index", "user_id")
 
 
@@ -66,7 +67,7 @@ def read_runs(given: Sequence[str], *, group_by: str, allow_partial: bool) -> li
     labels = Counter(label for label, _ in named if label)
     if twice := [label for label, count in labels.items() if count > 1]:
         raise BadInput(f"the label {twice[0]!r} is given to more than one run")
-    runs = [_read(label, folder, group_by) for label, folder in named]
+    runs = [_read(label, folder) for label, folder in named]
     if (missing := [str(path) for run in runs for path in run.missing]) and not allow_partial:
         raise BadInput(f"missing {', '.join(missing)}; evaluate the model first, or give --allow-partial")
     return _distinct(runs, group_by)
@@ -95,12 +96,15 @@ def _distinct(runs: list[ModelRun], group_by: str) -> list[ModelRun]:
         f"{label} #{number}" if labels.count(label) > 1 else label for number, label in enumerate(labels, start=1)
     ]
     return [
-        evolve(run, label=label, group=label if group_by == "label" else run.group)
-        for run, label in zip(runs, labels, strict=True)
+        evolve(run, label=label, group=_group(run, label, group_by)) for run, label in zip(runs, labels, strict=True)
     ]
 
 
-def _read(label: str | None, folder: Path, group_by: str) -> ModelRun:
+def _group(run: ModelRun, label: str, group_by: str) -> str:
+    return {"label": label, "label-prefix": _REPEAT_SUFFIX.split(label)[0]}.get(group_by, run.group)
+
+
+def _read(label: str | None, folder: Path) -> ModelRun:
     evaluation, summary = _document(folder / EVALUATION), _document(folder / _SUMMARY) or {}
     experiment = next((name for each in (evaluation or {}, summary) if (name := _text(each, "experiment_name"))), None)
     label = label or experiment or folder.name
@@ -112,7 +116,7 @@ def _read(label: str | None, folder: Path, group_by: str) -> ModelRun:
     warnings = [f"{phase} telemetry is missing" for phase in PHASES if not telemetry[phase]]
     return ModelRun(
         label=label,
-        group=_REPEAT_SUFFIX.split(label)[0] if group_by == "label-prefix" else experiment or label,
+        group=experiment or label,
         folder=folder,
         evaluation_path=None if evaluation is None else folder / EVALUATION,
         predictions_path=predictions if predictions.is_file() else None,
@@ -168,6 +172,8 @@ def _predictions(path: Path) -> tuple[dict[str, float], dict[str, float], list[s
         if (score := finite(record["score"])) is None:
             unusable += 1
             continue
+        if abs(score) > _LARGEST_SCORE:
+            raise BadInput(f"{path}:{number}: a score must lie within ±{_LARGEST_SCORE:g}, not {score:g}")
         scores[name] = score
         if (target := finite(record.get("target"))) is not None:
             targets[name] = target
