@@ -74,6 +74,15 @@ def test_nothing_comparable_is_no_pass_and_no_failure(compare, after):
     assert "opbench run --like base.json" in outcome.stdout
 
 
+def test_rows_of_a_plugins_command_are_not_sent_to_run_like(cli, tmp_path):
+    write_run(tmp_path / "old", [row()], command="opbench pipeline cache --out run")
+    write_run(tmp_path / "new", [row(spread=0.2)])
+    outcome = cli("compare", "old", "new")
+    assert outcome.code == 4
+    assert "--like" not in outcome.stdout
+    assert "the baseline's rows> --set rounds=5" in outcome.stdout
+
+
 def test_a_failure_outranks_an_open_question_which_says_how_to_settle_it(compare):
     outcome = compare([row(), OTHER], [row(spread=0.2), row(110, op="gelu")])
     assert outcome.code == 1

@@ -60,7 +60,7 @@ def compare(
     old, new = gate.Side(old_runs, wanted), gate.Side(new_runs, wanted)
     findings = tuple(gate.findings(old, new, gauge, thresholds.__getitem__))
     comparison = Comparison(metric=gauge.name, findings=findings, differences=tuple(gate.differences(old, new)))
-    return evolve(comparison, advice=_advice(comparison, shlex.quote(str(baseline))))
+    return evolve(comparison, advice=_advice(comparison, _way_to_repeat(baseline, old_runs)))
 
 
 def _sides(baseline: Path, folders: Sequence[Path]) -> tuple[list[Run], list[Run]]:
@@ -90,14 +90,22 @@ def _thresholds(default: float, by_op: Mapping[str, float], ops: set[str]) -> di
     return {op: by_op.get(op, default) for op in ops}
 
 
-def _advice(comparison: Comparison, baseline: str) -> str | None:
+def _way_to_repeat(baseline: PathLike, runs: Sequence[Run]) -> str:
+    """`run --like` knows installed ops alone, and a plugin's command may make its own."""
+    commands = [(run.info.command or "").split() for run in runs]
+    if all(words[:1] == ["opbench"] and {"run", "import"}.isdisjoint(words[1:3]) for words in commands):
+        return "<the command that made the baseline's rows>"
+    return f"opbench run --like {shlex.quote(str(baseline))}"
+
+
+def _advice(comparison: Comparison, repeat: str) -> str | None:
     if comparison.exit_code == 3:
-        return f"To measure the baseline's own jobs, on the same model of device: opbench run --like {baseline}"
+        return f"To measure the baseline's own jobs, on the same model of device: {repeat}"
     if not (open_ := [each for each in comparison.findings if each.verdict == "inconclusive"]):
         return None
     rounds = min(max(CI_ROUNDS, *map(_rounds_needed, open_)), _MOST_ROUNDS_ADVISED)
     return (
-        f"To get an answer, measure on an idle device with more rounds: opbench run --like {baseline} "
+        f"To get an answer, measure on an idle device with more rounds: {repeat} "
         f"--set rounds={rounds}. If the interval stays wide, make the baseline anew with as many. "
         "If it is narrow, the change is about as large as the threshold."
     )
