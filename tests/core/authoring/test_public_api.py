@@ -1,5 +1,7 @@
 """What plugins may rely on stays. Run this file as a script to record names that have been added."""
 
+import ast
+import importlib
 import inspect
 import re
 from pathlib import Path
@@ -12,6 +14,11 @@ from opbench import hookspecs, testing
 ROOT = Path(__file__).parents[3]
 RECORD = Path(__file__).with_name("public_api.txt")
 HOOKS = [name for name in vars(hookspecs) if name.startswith("opbench_")]
+PLUGIN_MODULES = [
+    "opbench_ops_attention",
+    "opbench_ops_matmul",
+    *(f"opbench_kernel_files.{each}" for each in ("model", "python_text", "sources", "toolchain", "worker.calling")),
+]
 
 
 def parameters(value):
@@ -29,7 +36,8 @@ def parameters(value):
 
 def surface():
     found = {f"hook.{name}": [] for name in HOOKS}
-    for module, prefix in ((opbench, ""), (testing, "testing.")):
+    of_plugins = [(importlib.import_module(name), f"{name}.") for name in PLUGIN_MODULES]
+    for module, prefix in ((opbench, ""), (testing, "testing."), *of_plugins):
         for name in module.__all__:
             value = getattr(module, name)
             found[prefix + name] = parameters(value)
@@ -60,6 +68,19 @@ def test_no_public_name_or_signature_disappears():
     recorded = {name: old for name, *old in map(str.split, RECORD.read_text().splitlines())}
     assert len(recorded) > 100
     assert [name for name, old in recorded.items() if name not in now or not still_accepts(old, now[name])] == []
+
+
+def test_a_plugin_takes_only_declared_names_from_another():
+    taken = {
+        f"{node.module}.{name.name}"
+        for package in [*ROOT.glob("plugins/*/src/opbench_*"), *ROOT.glob("vendor_*/src/opbench_*")]
+        for path in package.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and re.match(rf"(?!{package.name}\b)opbench_", node.module or "")
+        for name in node.names
+    }
+    assert taken
+    assert taken - surface().keys() == set()
 
 
 @pytest.mark.parametrize(

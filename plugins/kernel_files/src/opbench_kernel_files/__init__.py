@@ -1,1 +1,1 @@
-"""Kernel files as ops and implementations. `opbench_kernel_files.sources` is the API for other plugins."""
+"""Kernel files as ops and implementations. Other plugins may use what a module lists in `__all__`."""

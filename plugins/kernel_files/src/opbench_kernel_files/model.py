@@ -9,6 +9,8 @@ from attrs import Factory, field, frozen
 
 from opbench import Source
 
+__all__ = ["UNBOUND", "Build", "Findings", "Kernel", "KernelSpec", "Parameter", "source_hash"]
+
 Role = Literal["in", "out", "zeroed", "inout", "scratch"]
 ROLES: tuple[Role, ...] = get_args(Role)
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from opbench import BadInput
 from opbench_kernel_files.model import Kernel, Parameter
 
+__all__ = ["source_bytes"]
+
 LARGEST_SOURCE_BYTES = 4 * 2**20
 ENTRIES = ("run_kernel", "solve", "ModelNew")
 _COMPILERS = ("tilelang", "triton")

@@ -10,6 +10,8 @@ from opbench_kernel_files import python_text
 from opbench_kernel_files.model import ROLES, Buffers, Build, Kernel, KernelSpec, ProblemSpec, Role
 from opbench_kernel_files.toolchain import toolchain_for
 
+__all__ = ["kernel_source", "kernelbench_candidate", "kernelbench_problem"]
+
 PathLike = str | os.PathLike[str]
 
 PROBLEM_LOADER = "kernel-problem"

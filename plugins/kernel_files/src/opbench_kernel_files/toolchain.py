@@ -7,6 +7,8 @@ from pathlib import Path
 from opbench import BadInput, Job, Unsupported
 from opbench_kernel_files.model import Build, Findings, Kernel
 
+__all__ = ["Toolchain"]
+
 GROUP = "opbench.toolchains"
 _CUDA_HINT = "install opbench with its `cuda` extra, or `pip install ./vendor_cuda` in a checkout"
 

@@ -15,6 +15,8 @@ from opbench_kernel_files.worker import buffers, guards
 from opbench_kernel_files.worker.binding import Binding, bind_by_name, bind_by_position, refuse_misfits
 from opbench_kernel_files.worker.problems import ungrouped
 
+__all__ = ["BACKWARD", "Entry", "callable_for"]
+
 BACKWARD = "solve_backward"
 
 
