@@ -57,7 +57,7 @@ DEPARTURES = {
     r": opbench kernel .*softmax\.py": smaller("--M=4 --N=100"),
     r": opbench kernel kernelbench": smaller("--batch_size=4 --features=64"),
     r": opbench eval docs/examples/candidates": smaller("--op aten::silu --no-held-out"),
-    r": opbench compare (base\.json mindie|baseline\.json current|runs/cache)": NOISY,
+    r": opbench compare (base\.json later|baseline\.json current|runs/cache)": NOISY,
     r"^capture: opbench run": smaller("--set repeat=1 --set warmup=0 --set cache=warm"),
     r"^pipeline: opbench pipeline cache$": smaller("--pattern zipf --steps 4 --warmup-batches 4"),
     r"^ascend: opbench check-npu": parsed("it needs an NPU; tests/vendor_npu runs it on a simulated one"),
