@@ -12,7 +12,7 @@ _SUPPORTS = {
     "rms_norm": "fwd, bwd; bf16, fp16, fp32; up to 65,536 columns",
     "layer_norm": "fwd, bwd; bf16, fp16, fp32; up to 65,536 columns",
     "swiglu": "fwd, bwd, not fwd_bwd; bf16, fp16, fp32; up to 65,536 columns",
-    "softmax": "fwd, bwd; bf16, fp16, fp32; up to 65,536 columns; its bf16 gradient can fail the check",
+    "softmax": "fwd in bf16, fp16, fp32; bwd in fp16, fp32 (in bf16 it can fail the check); up to 65,536 columns",
 }
 
 
