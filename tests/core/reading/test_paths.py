@@ -20,6 +20,18 @@ def test_current_runs_inside_the_baseline_folder_are_not_their_own_baseline(cli,
     assert cli("compare", "--baseline-dir", "ci", "ci/current").code == 1
 
 
+@pytest.mark.parametrize(
+    ("typed", "written"), [("new/", "new/baseline.json"), ("new", "new"), ("base/", "base"), ("ci", "ci/baseline.json")]
+)
+def test_a_final_slash_names_a_folder_unless_a_baseline_has_that_name(cli, tmp_path, typed, written):
+    write_run(tmp_path / "ci/trusted", [row()])
+    opbench.write_baseline(tmp_path / "ci/trusted", tmp_path / "base")
+    outcome = cli("baseline", "ci/trusted", "--out", typed)
+    assert (outcome.code, outcome.stdout.split()[-1]) == (0, written)
+    assert (tmp_path / written).is_file()
+    assert cli("compare", typed, "ci/trusted").code == 0
+
+
 def test_a_baseline_inside_the_current_folder_hides_no_missing_job(cli, tmp_path):
     write_run(tmp_path / "runs/trusted", [row(), row(op="gelu")])
     assert cli("compare", "runs/trusted", "runs").code == 2

@@ -1,5 +1,6 @@
 """`opbench baseline`."""
 
+import os
 from pathlib import Path
 
 import click
@@ -9,9 +10,19 @@ from opbench.cli.reading_options import baseline_dir_option, filter_option, repo
 from opbench.errors import BadInput
 
 
+def _file_meant(context: click.Context, option: click.Parameter, typed: str | None) -> Path | None:
+    """A final `/` names a folder even before it exists, and a `Path` would drop it."""
+    if typed is None:
+        return None
+    from opbench.store.baselines import BASELINE_FILE
+
+    path = PATH.convert(typed, option, context)
+    return path / BASELINE_FILE if typed.endswith(os.sep) and not path.is_file() else path
+
+
 @click.command("baseline")
 @click.argument("folders", nargs=-1, type=PATH, metavar="DIR...")
-@click.option("--out", type=PATH, metavar="FILE", help="The baseline to write or replace.")
+@click.option("--out", callback=_file_meant, metavar="FILE", help="The baseline to write or replace, or its folder/.")
 @filter_option
 @report_dir_option
 @baseline_dir_option("Instead of --out: write DIR/baseline.json.")
