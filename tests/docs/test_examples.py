@@ -45,6 +45,7 @@ DEPARTURES = {
     r": make test": parsed("it is this suite"),
     r": (\w+=\S+ )*python .*bench": parsed("it is a benchmark for an idle GPU"),
     r": opbench run .*tests/bench/": GPU_SIZED,
+    r"^datasets: PYTHONPATH": parsed("it needs vLLM built for a GPU"),
     r"^ops/\w+: opbench run": GPU_SIZED,
     r"^ops/\w+: opbench report": parsed("its run needs a GPU"),
     r"^README: opbench run rms_norm layer_norm": GPU_SIZED,
