@@ -17,14 +17,15 @@ run:
 	.venv-run/bin/opbench run $(ARGS)
 
 ## Installs every package into .venv, then runs the linters and the tests. Tests that time a GPU need it to themselves.
-test: lint system-packages
+test:
+	$(MAKE) --no-print-directory -j2 lint system-packages
 	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --dist worksteal -m 'not gpu' $(ARGS)
 	$(if $(HAS_NVIDIA),.venv/bin/pytest -q -m gpu $(ARGS))
 
 lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/mypy $(addsuffix /src,$(MEMBERS)) scripts
+	.venv/bin/mypy --num-workers 2 $(addsuffix /src,$(MEMBERS)) scripts
 	.venv/bin/lint-imports
 
 ## Builds the wheel of every package into dist/.
