@@ -16,7 +16,7 @@ run:
 	.venv-run/bin/pip install -q $(TORCH) $(if $(HAS_NVIDIA),$(TRITON) '.[cuda]',.)
 	.venv-run/bin/opbench run $(ARGS)
 
-## Installs every package into .venv, then runs the linters and the tests. Tests that time a GPU need it to themselves.
+## Installs every package into .venv, then runs the linters and the tests. GPU tests need all of its time and memory.
 test:
 	$(MAKE) --no-print-directory -j2 lint system-packages
 	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --dist worksteal -m 'not gpu' $(ARGS)

@@ -50,6 +50,11 @@ def test_a_failed_launch_and_a_fault_are_not_timed(cli, write):
     assert "a CUDA call or launch in the file failed: invalid" in summary["error"]
 
 
+def test_a_file_that_finds_no_memory_is_oom(cli, write):
+    text = "void solve(float* x) { void* all; cudaMalloc(&all, 1L << 50); }"
+    assert statuses(run_kernel(cli, write("k.cu", text), quick=PEAKS)[1]) == ["oom"]
+
+
 def test_against_an_op_with_its_backward(cli):
     arguments = ("--against=rms_norm", "--rivals=torch", "--mode=fwd,bwd", "--role=grad_weight=zeroed", "--rows=500")
     outcome, summary = run_kernel(cli, EXAMPLES / "against/rms_norm.cu", *arguments, "--cols=1000", quick=PEAKS)

@@ -24,7 +24,7 @@ _UNTRACED_SCOPES: tuple[Scope, ...] = ("device_e2e_no_h2d_d2h", "host_e2e_with_h
 # Several other vendors' builds of torch call their devices `cuda` too.
 _NVIDIA_NAME = re.compile("NVIDIA|Tesla|Quadro|GeForce|TITAN|GRID|Orin|Xavier")
 
-_OUT_OF_MEMORY = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+_OUT_OF_MEMORY = re.compile(r"CUDA.*: out of memory|CUDA_ERROR_OUT_OF_MEMORY|\bCU\w+_ALLOC(ATION)?_FAILED")
 """How a shortage reads when it is not torch's allocator that meets it."""
 
 
@@ -73,7 +73,7 @@ class Nvidia(Platform):
         return evolve(self._monitor.telemetry(), contended=self._is_contended())
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        return super().is_out_of_memory(error) or any(text in str(error) for text in _OUT_OF_MEMORY)
+        return super().is_out_of_memory(error) or bool(_OUT_OF_MEMORY.search(str(error)))
 
     def shared_memory(self, size: int, handle: str | None = None) -> tuple[torch.Tensor, str] | None:
         return sealing.shared_memory(self.torch_device, size, handle)
