@@ -1,5 +1,6 @@
 """The dearest allowance, which rests on probes of the reference."""
 
+import pytest
 import torch
 
 from opbench import Op
@@ -10,7 +11,7 @@ USES = 20_000
 
 def lookups(case):
     """One row of a large table is used again and again, so its gradient is a long sum among zeros."""
-    return {"table": case.randn(USES, 64), "ids": torch.zeros(USES, dtype=torch.int64)}
+    return {"table": case.randn(USES, 64), "ids": torch.zeros(USES, dtype=torch.int64, device=case.device)}
 
 
 def lookup(table, ids):
@@ -32,9 +33,9 @@ def summing(keep):
     return lambda table, ids: Lookup.apply(table, ids)
 
 
-def check(reference, **backends):
+def check(reference, device="cpu", **backends):
     op = Op(name="lookup", params={}, dtypes="fp32", inputs=lookups, reference=reference, differentiable="table")
-    return run_here(op, backends, mode="bwd", check_only=True)
+    return run_here(op, backends, mode="bwd", device=device, check_only=True)
 
 
 def test_a_long_sum_of_incoming_gradients_may_take_any_order_and_must_be_whole():
@@ -43,15 +44,41 @@ def test_a_long_sum_of_incoming_gradients_may_take_any_order_and_must_be_whole()
     assert "memory" not in rows["one_short"].reason
 
 
-def test_a_mismatch_says_so_if_memory_ran_out_for_the_probes():
+def short_of_memory(reference, *, at_own_dtype=False):
+    """Has room for the truth, but none for a probe, nor if so asked for the plain reference."""
     wide_calls = []
 
     def greedy(table, ids):
         if table.dtype == torch.float64:
             wide_calls.append(None)
-            if len(wide_calls) > 1:
-                raise torch.OutOfMemoryError
-        return lookup(table, ids)
+        if len(wide_calls) > 1 or (at_own_dtype and table.dtype != torch.float64):
+            torch.empty(2**55, device=table.device)
+        return reference(table, ids)
 
-    (row,) = check(greedy, reversed=summing(USES)).values()
-    assert (row.status, "memory ran out" in row.reason) == ("mismatch", True)
+    return greedy
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_no_result_is_called_wrong_when_memory_runs_out_for_the_probes(device):
+    rows = check(short_of_memory(lookup), device=device, reversed=summing(USES), one_short=summing(USES - 1))
+    assert rows["reversed"].status in ("ok", "oom")  # On a GPU, the order of the sum is a matter of luck.
+    row = rows["one_short"]
+    assert (row.status, row.check, row.flags) == ("oom", None, ())
+    assert "values are wrong" in row.reason
+    assert "memory ran out" in row.reason
+
+
+@pytest.mark.parametrize(
+    ("reference", "backend", "settings"),
+    [
+        (lookup, lambda table, ids: lookup(table, ids)[1:], {}),
+        (lookup, lambda table, ids: lookup(table, ids) + 1, {"atol": 0.01, "rtol": 0}),
+        (lambda table, ids: ids + 1, lambda table, ids: ids + 2, {}),
+    ],
+    ids=["shape", "given tolerance", "whole numbers"],
+)
+def test_what_no_allowance_could_pass_is_a_mismatch_however_short_memory_is(reference, backend, settings):
+    greedy = short_of_memory(reference, at_own_dtype=True)
+    op = Op(name="lookup", params={}, dtypes="fp32", inputs=lookups, reference=greedy)
+    (row,) = run_here(op, {"wrong": backend}, check_only=True, **settings).values()
+    assert (row.status, "memory" in row.reason) == ("mismatch", False)

@@ -109,3 +109,25 @@ def test_what_cannot_be_sealed_is_unsupported(run):
     (sustained,) = run("blend", {"sustain": 1}, backend="torch")
     assert (odd.status, odd.reason) == ("unsupported", "an input is a slice, which cannot cross to a sealed process")
     assert (sustained.status, sustained.timing) == ("unsupported", None)
+
+
+def test_a_check_that_memory_cut_short_is_oom(write):
+    text = """
+        import torch
+        from opbench import Implementation, Op, hookimpl
+
+        def double(x):
+            if not torch.equal(x.float().to(x.dtype), x):  # Only a probe's values lie between those of fp32.
+                torch.empty(2**55)
+            return 2 * x
+
+        @hookimpl
+        def opbench_ops():
+            yield Op(name="double", params={}, dtypes="fp32", inputs=lambda c: {"x": c.randn(64)}, reference=double)
+
+        @hookimpl
+        def opbench_implementations():
+            yield Implementation(op="double", backend="off", build=lambda _: lambda x: 2.1 * x)
+    """
+    (row,) = opbench.run("double", keys=QUICK, backend="off", device="cpu", plugin=[write("double.py", text)])
+    assert (row.status, row.check, "memory ran out" in row.reason) == ("oom", None, True)

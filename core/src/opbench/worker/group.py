@@ -15,7 +15,7 @@ from opbench.worker.calls import Call
 from opbench.worker.case import Case
 from opbench.worker.entrant import Announcer, Entrant, failure
 from opbench.worker.platform import Platform
-from opbench.worker.problem import Problem
+from opbench.worker.problem import Problem, failed_check
 from opbench.worker.registry import ReferenceBuild, registry
 from opbench.worker.sampling import Series, sample_together
 from opbench.worker.stage import Stage
@@ -97,8 +97,7 @@ class Group:
             if self._settings.save and self._folder and (occasion is None or not check.passed):
                 entrant.case.record("saved", saved.save_results(self._folder, call.produced(), problem.expected))
         if check and not check.passed:
-            reason = check.reason or "the op's own check failed"
-            entrant.end("mismatch", check=check, reason=f"{reason} ({occasion})" if occasion else reason)
+            entrant.end(**failed_check(check, occasion))
         elif problem is not self._timed:
             call.poison_results()
         return check

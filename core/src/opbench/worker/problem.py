@@ -25,6 +25,7 @@ from opbench.worker.tolerance import Allowance, Expected, wrong_form
 _LOW_PRECISION_SLACK = 2
 _OTHER_STREAM = 0x5DEECE66D
 """Keeps what initialisers and random ops draw apart from the case's own inputs."""
+_UNDECIDED = "; memory ran out for finding the full allowed error, so the result may be right"
 
 Builder = Callable[[], tuple[Implementation, Callable[..., Any]] | None]
 
@@ -121,14 +122,24 @@ class Problem:
         paired = numbers.inexact_pairs(produced, expected)
         produced, expected = produced | paired, expected | {name: self._numbers[name] for name in paired}
         check = check_all(produced, expected, functools.partial(self._allowances, is_torch=is_torch))
-        if self._lacked_memory and check.bad_count is not None and not check.passed:
-            check = evolve(check, reason=f"{check.reason}; memory ran out for finding the full allowed error")
+        if self._lacked_memory and self._could_be_allowed(check, produced):
+            check = evolve(check, reason=f"{check.reason}{_UNDECIDED}")
         return evolve(check, flags=(*check.flags, "low_precision_truth")) if self._low_precision else check
+
+    @property
+    def _given(self) -> Allowance:
+        return Allowance(atol=self._settings.atol, rtol=self._settings.rtol)
+
+    def _could_be_allowed(self, check: Check, produced: dict[str, Any]) -> bool:
+        """Whether `check` failed in a way that a dearer allowance might have passed."""
+        if check.passed or check.output is None or check.bad_count is None or self._given.prescribed:
+            return False
+        return tensors.is_inexact(produced[check.output])
 
     def _allowances(self, name: str, *, is_torch: bool) -> Iterator[Allowance]:
         """From cheap to dear: most honest results pass the first, which costs no further reference."""
-        yield (given := Allowance(atol=self._settings.atol, rtol=self._settings.rtol))
-        if given.prescribed:
+        yield self._given
+        if self._given.prescribed:
             return
         yardstick = (self._plain_results if is_torch else self._torch_results).get(name)
         if name in self._numbers and numbers.is_like(yardstick, self.expected[name]):
@@ -240,6 +251,13 @@ class Problem:
 
         assert self._op.reference is not None
         return _results(Call(self._op, self.case.mode, self._op.reference, copies, gradient, copies=copies))
+
+
+def failed_check(check: Check, occasion: str | None) -> dict[str, Any]:
+    """The fields of the row for a check that did not pass. Only a finished check may call a result wrong."""
+    reason = check.reason or "the op's own check failed"
+    fields = {"status": "oom"} if reason.endswith(_UNDECIDED) else {"status": "mismatch", "check": check}
+    return {**fields, "reason": f"{reason} ({occasion})" if occasion else reason}
 
 
 def _results(call: Call) -> dict[str, Any]:

@@ -66,7 +66,7 @@ class Cells:
         return owner in self._kept and self._kept[owner].has_read_a_clock
 
     def shortages(self) -> int:
-        """How often the judge has lacked device memory. A check then goes on with less, and may fail a right result."""
+        """How often the judge has lacked device memory. A check then goes on with less, and may stay undecided."""
         module = self._platform.module
         return int(module.memory_stats().get("num_ooms", 0)) if hasattr(module, "memory_stats") else 0
 

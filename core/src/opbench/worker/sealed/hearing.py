@@ -16,7 +16,7 @@ from opbench.worker import precision, saved, tensors
 from opbench.worker.calls import Call
 from opbench.worker.entrant import Entrant
 from opbench.worker.platform import Platform
-from opbench.worker.problem import Problem
+from opbench.worker.problem import Problem, failed_check
 from opbench.worker.sampling import sample_together
 from opbench.worker.sealed import policy
 from opbench.worker.sealed.cell import Cell, Round
@@ -180,9 +180,7 @@ class Hearing:
             return check
         with contextlib.suppress(Exception):  # The verdict matters more than its evidence.
             self._save(problem, call)
-        extra = {"seed": self._court.problems.seed_of(problem)}
-        reason = check.reason or "the op's own check failed"
-        raise Ended("mismatch", f"{reason} ({occasion})" if occasion else reason, check=check, extra=extra)
+        raise Ended(**failed_check(check, occasion), extra={"seed": self._court.problems.seed_of(problem)})
 
     def _save(self, problem: Problem, call: Call) -> None:
         if self._settings.save and self._court.folder and self._court.op.checkable:
