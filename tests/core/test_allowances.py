@@ -44,15 +44,15 @@ def test_a_long_sum_of_incoming_gradients_may_take_any_order_and_must_be_whole()
     assert "memory" not in rows["one_short"].reason
 
 
-def short_of_memory(reference, *, at_own_dtype=False):
-    """Has room for the truth, but none for a probe, nor if so asked for the plain reference."""
+def short_of_memory(reference):
+    """Has room for the truth, but none for a probe."""
     wide_calls = []
 
     def greedy(table, ids):
         if table.dtype == torch.float64:
             wide_calls.append(None)
-        if len(wide_calls) > 1 or (at_own_dtype and table.dtype != torch.float64):
-            torch.empty(2**55, device=table.device)
+            if len(wide_calls) > 1:
+                torch.empty(2**55, device=table.device)
         return reference(table, ids)
 
     return greedy
@@ -68,17 +68,32 @@ def test_no_result_is_called_wrong_when_memory_runs_out_for_the_probes(device):
     assert "memory ran out" in row.reason
 
 
+def forward(reference, **backends):
+    return run_here(Op(name="lookup", params={}, dtypes="fp32", inputs=lookups, reference=reference), backends)
+
+
 @pytest.mark.parametrize(
-    ("reference", "backend", "settings"),
+    ("backend", "status", "reason"),
     [
-        (lookup, lambda table, ids: lookup(table, ids)[1:], {}),
-        (lookup, lambda table, ids: lookup(table, ids) + 1, {"atol": 0.01, "rtol": 0}),
-        (lambda table, ids: ids + 1, lambda table, ids: ids + 2, {}),
+        (lambda table, ids: (table + 1, ids), "oom", "may be right"),
+        (lambda table, ids: (table * torch.nan, ids), "mismatch", "nan for"),
+        (lambda table, ids: (table * -torch.inf, ids), "mismatch", "inf for"),
+        (lambda table, ids: (table + 1, ids + 1), "mismatch", "output[1]: "),
+        (lambda table, ids: (table + 1, ids[1:]), "mismatch", "has shape"),
+        (lambda table, ids: (table + 1, ids, ids), "mismatch", "the reference does not"),
     ],
-    ids=["shape", "given tolerance", "whole numbers"],
 )
-def test_what_no_allowance_could_pass_is_a_mismatch_however_short_memory_is(reference, backend, settings):
-    greedy = short_of_memory(reference, at_own_dtype=True)
-    op = Op(name="lookup", params={}, dtypes="fp32", inputs=lookups, reference=greedy)
-    (row,) = run_here(op, {"wrong": backend}, check_only=True, **settings).values()
-    assert (row.status, "memory" in row.reason) == ("mismatch", False)
+def test_what_no_allowance_could_pass_is_a_mismatch_however_short_memory_is(backend, status, reason):
+    (row,) = forward(short_of_memory(lambda table, ids: (table.clone(), ids.clone())), wrong=backend).values()
+    assert row.status == status
+    assert reason in row.reason
+
+
+def test_an_outputs_dtype_is_not_guessed_when_memory_runs_out():
+    def halved(table, ids):
+        if table.dtype == torch.float64:
+            return table / 2
+        return torch.empty(2**55)
+
+    rows = forward(halved, narrow=lambda table, ids: (table / 2).half(), same=lambda table, ids: table / 2)
+    assert {(row.status, row.flags) for row in rows.values()} == {("oom", ("reference_failed",))}

@@ -204,3 +204,23 @@ def test_json_alone_goes_to_standard_output(cli, scale):
 def test_a_tool_that_could_not_run_is_a_stated_gap(cli, scale):
     outcome, summary = run_kernel(cli, scale, "--sanitize", "--profile")
     assert (outcome.code, summary["sanitizer"]["verdict"], summary["profile"]["verdict"]) == (4, *["unavailable"] * 2)
+
+
+def test_a_kernel_whose_check_lacked_memory_still_goes_to_the_sanitizer(cli, write):
+    text = """
+        import torch
+
+        def setup(N=64, seed=0):
+            return {"inputs": {"x": torch.randn(N), "y": torch.empty(N)}, "outputs": ["y"]}
+
+        def run_kernel(x, y):
+            y.copy_(2.1 * x)
+
+        def reference(x, y):
+            if not torch.equal(x.float().to(x.dtype), x):  # Only a probe's values lie between those of fp32.
+                torch.empty(2**55)
+            y.copy_(2 * x)
+    """
+    outcome, summary = run_kernel(cli, write("k.py", text), "--sanitize")
+    assert (outcome.code, statuses(summary)) == (1, ["oom"])
+    assert "no such tool for cpu" in outcome.stdout

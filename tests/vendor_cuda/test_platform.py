@@ -17,6 +17,7 @@ from opbench_cuda.platform import Nvidia
         (RuntimeError("cuModuleLoadData failed with error: CUDA_ERROR_OUT_OF_MEMORY"), True),
         (RuntimeError("out of resource: shared memory, Required: 262144, Hardware limit: 232448"), False),
         (RuntimeError('k.cu(3): error: expected a ";"\n  puts("out of memory")'), False),
+        (RuntimeError('k.cu(3): error: identifier "CUDA_ERROR_OUT_OF_MEMORY" is undefined'), False),
         (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
     ],
 )

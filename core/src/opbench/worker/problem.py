@@ -1,6 +1,7 @@
 """One set of inputs for a case, its truth, and the judging of calls on it."""
 
 import functools
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,6 +27,7 @@ _LOW_PRECISION_SLACK = 2
 _OTHER_STREAM = 0x5DEECE66D
 """Keeps what initialisers and random ops draw apart from the case's own inputs."""
 _UNDECIDED = "; memory ran out for finding the full allowed error, so the result may be right"
+_ANY_FINITE_ERROR = Allowance(atol=sys.float_info.max, rtol=0)
 
 Builder = Callable[[], tuple[Implementation, Callable[..., Any]] | None]
 
@@ -122,19 +124,20 @@ class Problem:
         paired = numbers.inexact_pairs(produced, expected)
         produced, expected = produced | paired, expected | {name: self._numbers[name] for name in paired}
         check = check_all(produced, expected, functools.partial(self._allowances, is_torch=is_torch))
-        if self._lacked_memory and self._could_be_allowed(check, produced):
-            check = evolve(check, reason=f"{check.reason}{_UNDECIDED}")
+        if self._lacked_memory and not (check.passed or self._given.prescribed):
+            check = self._unfinished(check, produced, expected)
         return evolve(check, flags=(*check.flags, "low_precision_truth")) if self._low_precision else check
 
     @property
     def _given(self) -> Allowance:
         return Allowance(atol=self._settings.atol, rtol=self._settings.rtol)
 
-    def _could_be_allowed(self, check: Check, produced: dict[str, Any]) -> bool:
-        """Whether `check` failed in a way that a dearer allowance might have passed."""
-        if check.passed or check.output is None or check.bad_count is None or self._given.prescribed:
-            return False
-        return tensors.is_inexact(produced[check.output])
+    def _unfinished(self, failure: Check, produced: dict[str, Any], expected: dict[str, Any]) -> Check:
+        """What can be said of a failure without the dearer allowances: it stands if the widest one would fail too."""
+        widest = check_all(
+            produced, expected, lambda name: [_ANY_FINITE_ERROR if _is_rounded(produced[name]) else self._given]
+        )
+        return evolve(failure, reason=f"{failure.reason}{_UNDECIDED}") if widest.passed else widest
 
     def _allowances(self, name: str, *, is_torch: bool) -> Iterator[Allowance]:
         """From cheap to dear: most honest results pass the first, which costs no further reference."""
@@ -166,6 +169,8 @@ class Problem:
         reference = self._op.reference
         assert reference is not None
         self._dtypes = {name: each.dtype for name, each in self._plain_results.items() if torch.is_tensor(each)}
+        if self._lacked_memory:  # The outputs' dtypes would be a guess.
+            raise MemoryError("there is no room to run the reference at the case's own dtype")
         try:
             truths = self._evaluate(reference, self._widened())
         except Exception as error:
@@ -256,8 +261,12 @@ class Problem:
 def failed_check(check: Check, occasion: str | None) -> dict[str, Any]:
     """The fields of the row for a check that did not pass. Only a finished check may call a result wrong."""
     reason = check.reason or "the op's own check failed"
-    fields = {"status": "oom"} if reason.endswith(_UNDECIDED) else {"status": "mismatch", "check": check}
+    fields = {"status": "oom"} if _UNDECIDED in reason else {"status": "mismatch", "check": check}
     return {**fields, "reason": f"{reason} ({occasion})" if occasion else reason}
+
+
+def _is_rounded(result: Any) -> bool:
+    return torch.is_tensor(result) and tensors.is_inexact(result)
 
 
 def _results(call: Call) -> dict[str, Any]:

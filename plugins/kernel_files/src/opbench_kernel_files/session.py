@@ -127,7 +127,7 @@ def _run_tools(outcome: Outcome, jobs: Collection[Job]) -> None:
         job = _job_of(row, jobs)
         tools = toolchain_on(job.platform)
         absent = Findings(verdict="unavailable", lines=(f"not run: there is no such tool for {job.platform}",))
-        if row.status in ("unsupported", "timeout", "oom") or (row.status == "error" and row.compile_sec is None):
+        if row.status in ("unsupported", "timeout") or (row.status in ("error", "oom") and row.compile_sec is None):
             tools, absent = None, evolve(absent, lines=("not run, since the kernel did not",))
         if request.sanitize:
             log.info(f"sanitizing {name}")
