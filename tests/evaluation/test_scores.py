@@ -97,6 +97,36 @@ def test_only_the_baseline_can_void_a_case(tmp_path):
     assert statuses == ["passed", "error", "unjudged", "unjudged"]
 
 
+def without_truth(status, **own):
+    """A candidate that is right on one case, and a held-out case whose reference fails for the baseline."""
+    broken = {"status": status, "flags": ("reference_failed",), "check": None, "label": "held-out"}
+    candidate = {"label": "held-out", **own} if own else broken
+    return [row("a", 1, 1), row("a", 1, 1, "a/0"), row("a", 2, None, **broken), row("a", 2, None, "a/0", **candidate)]
+
+
+@pytest.mark.parametrize("status", ["oom", "timeout", "crash"])
+def test_no_candidate_passes_because_the_reference_could_not_finish(cli, tmp_path, status):
+    outcome = cli("score", store(tmp_path / "run", "a", without_truth(status)), "--json")
+    assert (outcome.code, outcome.json["runs"][0]["overall"]["statuses"]) == (3, {"unjudged": 1})
+    assert f"--retry {status}" in outcome.stderr
+
+
+@pytest.mark.parametrize("status", ["oom", "error"])
+@pytest.mark.parametrize(("is_right", "expected"), [(True, "passed"), (False, "mismatch")])
+def test_a_check_that_finished_counts_though_the_baselines_did_not(tmp_path, status, is_right, expected):
+    rows = without_truth(status, check=Check(passed=is_right))
+    rows[-1] = evolve(rows[-1], status="ok" if is_right else "mismatch")
+    (verdict,) = score_folder(store(tmp_path, "a", rows)).operators[0].candidates
+    assert (verdict.status, verdict.cases, verdict.ungraded_cases) == (expected, 2, 0)
+
+
+def test_a_pass_without_some_cases_says_so(cli, tmp_path):
+    outcome = cli("score", store(tmp_path / "run", "a", without_truth("error")), "--json")
+    (verdict,) = outcome.json["runs"][0]["operators"][0]["candidates"]
+    assert (outcome.code, verdict["status"], verdict["cases"], verdict["ungraded_cases"]) == (0, "passed", 1, 1)
+    assert "1 candidates passed without the cases" in outcome.stderr
+
+
 def test_an_interrupted_evaluation_has_no_verdict(cli, tmp_path):
     outcome = cli("score", store(tmp_path / "run", "a", [row("a", 1, 1), row("a", 1, 1, "a/0")], jobs=2), "--json")
     assert (outcome.code, outcome.json["runs"][0]["overall"]["solved"]) == (3, 0)

@@ -29,6 +29,8 @@ class Verdict:
     """True if it failed only on cases that feedback never shows."""
     passed_cases: int = 0
     cases: int = 0
+    ungraded_cases: int = 0
+    """Those besides `cases` on which the op's own code failed."""
     overloads: tuple[str, ...] = ()
     baseline: str | None = None
     speedup: float | None = None
@@ -60,6 +62,7 @@ def mean_speedup(speedups: Iterable[float | None]) -> float | None:
 def _verdict(candidate: Candidate, pairs: Sequence[tuple[Result, Result | None]]) -> Verdict:
     # Only the baseline's row can void a case, since a candidate could make the op's check fail on purpose.
     graded = [(row, baseline) for row, baseline in pairs if not (baseline and _is_void(baseline, row))]
+    ungraded = [baseline for row, baseline in pairs if baseline and _lacks_truth(baseline, row)]
     failed = sorted((row for row, _ in graded if not row.correct), key=_telling_first)
     sound = [(row, baseline) for row, baseline in graded if "bad_case" not in row.flags]
     verdict = functools.partial(
@@ -68,6 +71,7 @@ def _verdict(candidate: Candidate, pairs: Sequence[tuple[Result, Result | None]]
         round=candidate.round,
         overloads=candidate.overloads,
         cases=len(graded),
+        ungraded_cases=len(ungraded),
         passed_cases=len(graded) - len(failed),
     )
     if failed and (row := failed[0]).status != "ok":
@@ -78,6 +82,12 @@ def _verdict(candidate: Candidate, pairs: Sequence[tuple[Result, Result | None]]
     if len(pairs) < candidate.jobs:
         return verdict(
             status=UNJUDGED, reason=f"{len(pairs)} of its {candidate.jobs} cases have run; resume the evaluation"
+        )
+    # A reference that raises does so everywhere. One short of memory or time may serve on the next try.
+    if unfinished := next((each for each in ungraded if each.status != "error"), None):
+        status = unfinished.status
+        return verdict(
+            status=UNJUDGED, reason=f"the op's own code ended in {status} on a case; resume with --retry {status}"
         )
     if all(row.label == HELD_OUT for row, _ in graded):
         reason = next((baseline.reason for _, baseline in pairs if baseline), "it defines no overload that has a case")
@@ -97,7 +107,12 @@ def _verdict(candidate: Candidate, pairs: Sequence[tuple[Result, Result | None]]
 def _is_void(baseline: Result, row: Result) -> bool:
     """The op itself fails on this case, or is not defined there."""
     undefined = baseline.status == row.status == "unsupported" and baseline.reason == row.reason and not row.compile_sec
-    return "reference_failed" in baseline.flags or undefined
+    return _lacks_truth(baseline, row) or undefined
+
+
+def _lacks_truth(baseline: Result, row: Result) -> bool:
+    """The reference failed for the baseline, and the candidate's own check did not finish either."""
+    return "reference_failed" in baseline.flags and not (row.correct or row.status == "mismatch")
 
 
 def _telling_first(row: Result) -> tuple[bool, ...]:

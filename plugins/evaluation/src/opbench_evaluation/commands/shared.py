@@ -70,6 +70,12 @@ def show(runs: Sequence[Scores], *, as_json: bool) -> int:
     from opbench_evaluation.report import scores_json, scores_text
 
     click.echo(scores_json(runs) if as_json else scores_text(runs))
+    verdicts = (each for run in runs for op in run.operators for each in op.candidates)
+    if partly := [each for each in verdicts if each.passed and each.ungraded_cases]:
+        opbench.log.warning(
+            f"{len(partly):,} candidates passed without the cases on which their op's own code fails; "
+            f"the first is {opbench.printable(partly[0].file)}"
+        )
     if unjudged := [each for run in runs for each in run.unjudged]:
         first = opbench.printable(f"{unjudged[0].file}: {unjudged[0].reason}")
         opbench.log.warning(f"{len(unjudged):,} candidates have no verdict, and count as failed; the first is {first}")
