@@ -88,6 +88,20 @@ def test_tied_indices_may_differ_and_must_be_in_range(accept, shift, state):
     assert not any(outcomes(verdict, key="own_check").values())
 
 
+def test_tied_indices_do_not_hide_the_values_from_the_own_check(accept):
+    params = [tensor("self"), attr("dim", 0), MEDIAN[4], MEDIAN[3]]
+    golden = (
+        "import torch\ndef golden_fn(x, _):\n    return tuple(t.numpy() for t in torch.tensor(x[0]).median(0))[::-1]"
+    )
+    last_tie = "self.shape[dim] - 1 - (self == self.median(dim, True).values).flip(dim).int().argmax(dim)"
+    document = spec("Middle", params=params, precision={"value_profiles": ["tie"]}, operator_class="structural")
+    verdict = accept(
+        document, f"({last_tie}, self.median(dim).values * (1 + 6e-5))", arguments="self, dim", golden=golden
+    )
+    tied = [row["precision"]["own_check"] for row in verdict["cases"] if "vptie" in row["case_id"]]
+    assert {str(reason).partition(":")[0] for reason in tied} == {"output[1]"}
+
+
 def test_a_behavioral_spec_compares_nothing_and_says_so(accept):
     verdict = accept(spec("Unheard", verify_mode="behavioral"), "torch.rand_like(self)")
     assert (verdict["state"], verdict["precision_verdict"]) == ("PASSED", "not_compared")

@@ -1,5 +1,6 @@
 """A spec as an op: its cases' inputs, their truths, and the check that the spec prescribes."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -119,7 +120,8 @@ class _SpecOp:
             dtype = held_as(signature.dtype_of(output, case.dtype))
             eps = _GOLDEN_ROUNDING * torch.finfo(truth.dtype).eps if truth.is_floating_point() else None
             values = truth if dtype.is_floating_point or dtype.is_complex else truth.to(dtype)
-            expected.append(Expected(values, dtype=dtype, eps=eps))
+            # Among ties, other indices than the truth's are as right, so only the spec's rule can judge them.
+            expected.append(Expected(values, dtype=dtype, eps=eps, atol=math.inf if output.gather_from else 0))
         return expected
 
     def _placed_truths(self, _: Case, inputs: dict[str, Any]) -> Any:
@@ -144,10 +146,9 @@ class _SpecOp:
 
     def _own_check(self, trial: Trial, case: SpecCase) -> Check:
         check = trial.default_check()
-        outputs = dict(zip(trial.expected(), self._spec.signature.outputs_for(case.attrs), strict=False))
-        # Among ties, other indices than the truth's are as right.
-        tied = check.bad_count and check.output in outputs and outputs[check.output].gather_from
-        return Check(passed=True) if tied else check
+        has_indices = any(each.gather_from for each in self._spec.signature.outputs_for(case.attrs))
+        # The distance between tied indices would be shown as an error.
+        return Check(passed=True, flags=check.flags) if check.passed and has_indices else check
 
     def _work(self, given: Case, _: dict[str, Any]) -> Work:
         written = sum(each.values.numel() * (each.dtype or each.values.dtype).itemsize for each in self._truths)
