@@ -97,3 +97,19 @@ def test_an_outputs_dtype_is_not_guessed_when_memory_runs_out():
 
     rows = forward(halved, narrow=lambda table, ids: (table / 2).half(), same=lambda table, ids: table / 2)
     assert {(row.status, row.flags) for row in rows.values()} == {("oom", ("reference_failed",))}
+
+
+def test_no_result_is_called_wrong_when_torch_has_no_memory_to_be_the_yardstick():
+    rows = forward(
+        lambda table, ids: table * 2, torch=lambda table, ids: torch.empty(2**55), off=lambda table, ids: table
+    )
+    assert (rows["off"].status, "may be right" in rows["off"].reason) == ("oom", True)
+
+
+def test_a_prescribed_tolerance_decides_however_short_memory_is():
+    def greedy(table, ids):
+        return torch.empty(2**55)
+
+    op = Op(name="lookup", params={}, dtypes="fp32", inputs=lookups, reference=greedy, truth=lambda _, inputs: 1.0)
+    (row,) = run_here(op, {"off": lambda table, ids: 2.0}, atol=0.1).values()
+    assert row.status == "mismatch"

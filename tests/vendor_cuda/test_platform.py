@@ -18,6 +18,9 @@ from opbench_cuda.platform import Nvidia
         (RuntimeError("out of resource: shared memory, Required: 262144, Hardware limit: 232448"), False),
         (RuntimeError('k.cu(3): error: expected a ";"\n  puts("out of memory")'), False),
         (RuntimeError('k.cu(3): error: identifier "CUDA_ERROR_OUT_OF_MEMORY" is undefined'), False),
+        (RuntimeError('k.cu(2): error: identifier "s" is undefined\n  if (s == CUBLAS_STATUS_ALLOC_FAILED)'), False),
+        (NameError("name 'CUDA_ERROR_OUT_OF_MEMORY' is not defined"), False),
+        (RuntimeError("backend='inductor' raised:\nRuntimeError: Triton Error [CUDA]: out of memory"), True),
         (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
     ],
 )

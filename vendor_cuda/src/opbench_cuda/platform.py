@@ -24,8 +24,10 @@ _UNTRACED_SCOPES: tuple[Scope, ...] = ("device_e2e_no_h2d_d2h", "host_e2e_with_h
 # Several other vendors' builds of torch call their devices `cuda` too.
 _NVIDIA_NAME = re.compile("NVIDIA|Tesla|Quadro|GeForce|TITAN|GRID|Orin|Xavier")
 
-_OUT_OF_MEMORY = re.compile(r'CUDA.*: out of memory|\bCU\w+_(OUT_OF_MEMORY|ALLOC(ATION)?_FAILED)(?!")')
-"""How a shortage reads when it is not torch's allocator that meets it. A compiler puts such names in quotes."""
+_OUT_OF_MEMORY = re.compile(
+    r"""(?m)^(?!\s).*(CUDA.*: out of memory|\bCU\w+_(OUT_OF_MEMORY|ALLOC(ATION)?_FAILED)(?!["'\u2019]))"""
+)
+"""How a shortage reads outside torch's allocator. A compiler quotes such names, and indents the source it shows."""
 
 
 class Nvidia(Platform):
