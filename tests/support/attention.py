@@ -26,10 +26,10 @@ def call(op, backend, case, inputs):
 
 def assert_passes(rows, unsupported=()):
     """Every row is correct, or unsupported for one of the given reasons."""
-    assert any(row.correct for row in rows)
     excused = [row for row in rows if row.status == "unsupported" and any(each in row.reason for each in unsupported)]
     faults = [(row.backend, row.mode, row.case, row.reason) for row in rows if not row.correct and row not in excused]
     assert not faults, "\n".join(map(str, faults))
+    assert any(row.correct for row in rows)
 
 
 def assert_preset_passes(op, backend, preset, dtype, mode, unsupported=()):
