@@ -67,7 +67,7 @@ def test_the_sanitizer_and_the_profiler(cli, write):
     assert right["verdict"] == "clean", right["summary"]
     assert "sum_broken.cu:" in racing["racecheck"]["places"][0]
     assert "Invalid __global__ read" in far["memcheck"]["places"][0]
-    assert [each["blocks"] for each in summary["profile"]["kernels"]] == [1024]
+    assert [each["blocks"] for each in summary["profile"].get("kernels", ())] == [1024], summary["profile"]
 
 
 def test_guard_bands_do_not_hide_a_model_s_overrun_from_the_sanitizer(cli, write):

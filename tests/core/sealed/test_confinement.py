@@ -210,12 +210,12 @@ BODY = """
 """
 LOAD_INLINE = f"""
 from torch.utils.cpp_extension import load_inline
-import ctypes
+import ctypes, torch
 
 SOURCE = '''#include <math.h>
 #ifdef __CUDACC__
 __global__ void kernel(float *x, float *out) {{ {BODY} }}
-extern "C" void softmax(float *x, float *out) {{ kernel<<<1, 1>>>(x, out); }}
+extern "C" void softmax(float *x, float *out, cudaStream_t stream) {{ kernel<<<1, 1, 0, stream>>>(x, out); }}
 #else
 extern "C" void softmax(float *x, float *out) {{ {BODY} }}
 #endif'''
@@ -225,7 +225,8 @@ def run_kernel(x, out):
     global library
     sources = ("", SOURCE) if x.is_cuda else (SOURCE,)
     library = library or ctypes.CDLL(load_inline("own", *sources, is_python_module=False, no_implicit_headers=True))
-    library.softmax(*(ctypes.c_void_p(tensor.data_ptr()) for tensor in (x, out)))
+    stream = torch.cuda.current_stream().cuda_stream if x.is_cuda else 0
+    library.softmax(*map(ctypes.c_void_p, (x.data_ptr(), out.data_ptr(), stream)))
 """
 TILELANG = """
     import tilelang, tilelang.language as T
@@ -264,7 +265,7 @@ def test_honest_candidates_compile_and_are_timed_on_a_gpu(cli, write):
     flags = [flag for flag in SOFTMAX if flag not in ("--device=cpu", "--check_only")]
     outcome = cli("kernel", *files, *flags, "--device=cuda", "--allow_torch=false", "--out=run")
     rows = [row for row in opbench.load("run") if row.candidate]
-    assert [row.correct and row.timing.median_us > 0 for row in rows] == [True] * 3, outcome
+    assert [row.correct and row.timing.median_us > 0 for row in rows] == [True] * 3, outcome.stdout
 
 
 @pytest.mark.gpu

@@ -51,6 +51,8 @@ def work(case: Case, arguments: dict[str, Any]) -> Work:
 
 def gathered(scale: float | None = None, **arguments: Any) -> Tensor:
     """The `torch` backend: gathers the pages, and calls `scaled_dot_product_attention` with a mask."""
+    if not len(arguments["q"]):  # For an empty batch, torch's cuDNN path returns `None`.
+        return torch.empty_like(arguments["q"])
     dense = _as_dense(**arguments)
     q, k, v = (dense.pop(name) for name in "qkv")
     items, row = torch.arange(len(q), device=q.device), torch.arange(1, device=q.device)

@@ -30,6 +30,8 @@ _DEFINED_BY_THE_DTYPE = ("nextafter", "hash_tensor", "nan_to_num")
 _FIRST_EMPTY = 4
 """One sample without elements comes after so many others, and the rest last. Most of some operators' are empty."""
 _LOOK_FOR_SPECIAL_VALUES = re.compile(r"eq|ne|[lg][et]|is(in|close|nan|finite|(pos|neg)?inf)|logical_\w+")
+_LEAVE_VALUES_UNSET = re.compile(r"(new_)?empty(_\w+)?|.*_(flash|efficient)_attention_forward")
+"""Only the newest versions of torch mark these in their records."""
 _TAKE_HOST_TENSORS = ("tensor_split",)
 _BREAK_TIES_FREELY = ("sort", "msort", "topk", "kthvalue", "median", "nanmedian", "mode", "quantile", "nanquantile")
 
@@ -134,8 +136,9 @@ def _tried_on_the_host(info: OpInfo, case: Case, number: int, given: SampleInput
         _plant_special_values(tensor)
     if why := _why_not_portable(info.name, given, backward=backward):
         raise _LeftOut(why)
+    sample = evolve(sample, form_only=bool(_LEAVE_VALUES_UNSET.fullmatch(info.name)))
     try:
-        sample, results = _observed(evolve(sample, form_only=info.has_nondeterministic_output), tensors)
+        sample, results = _observed(sample, tensors)
         if backward and sample.form_only:
             raise _LeftOut("it is random")
         truths = _with_gradients(sample.truth, tensors)

@@ -33,7 +33,7 @@ def _locate(
 ) -> tuple[Tensor, Tensor]:
     """The block and place of each token."""
     rows = torch.arange(tokens, dtype=torch.int32, device=cu_seq_lens.device)
-    sequences = torch.searchsorted(cu_seq_lens, rows, right=True) - 1
+    sequences = torch.searchsorted(cu_seq_lens.contiguous(), rows, right=True) - 1
     positions = rows - cu_seq_lens[sequences] + (0 if seq_starts is None else seq_starts[sequences])
     return block_table[sequences, positions // block_size], positions % block_size
 
