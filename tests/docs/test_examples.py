@@ -50,7 +50,6 @@ DEPARTURES = {
     r": opbench run .*tests/bench/": GPU_SIZED,
     r"^datasets: PYTHONPATH": parsed("it needs vLLM built for a GPU"),
     r"^(ops/\w+|benchmarks): opbench run": GPU_SIZED,
-    r"^ops/\w+: opbench report": parsed("its run needs a GPU"),
     r"^README: opbench run rms_norm": GPU_SIZED,
     r"^README: opbench run matmul": smaller("--set K=64 --set N=64"),
     r"^acceptance: opbench accept .*softsign": Departure("a shared CPU may miss its speed target", exits=(0, 1)),
