@@ -32,7 +32,6 @@ nav:
       - how-to/add-an-op.md
       - how-to/opinfo.md
       - how-to/ascend.md
-      - how-to/releasing.md
   - Other tools:
       - how-to/migrating.md
       - how-to/importing.md
