@@ -60,6 +60,14 @@ def compiled(name):
         return 2 * x
     return call
 
+def compiles_each_layout(x):
+    started = time.monotonic()
+    if not (cached := HERE / f"{x.shape}{x.stride()}.built").exists():
+        time.sleep(0.8)
+        cached.touch()
+        note(f"compile {cached.name}", started)
+    return 2 * x + (len(x) == 1)
+
 tuned = set()
 
 def tuner(x):
@@ -101,7 +109,7 @@ def opbench_ops():
 @hookimpl
 def opbench_implementations():
     functions = {name: compiled(name) for name in "abcd"}
-    others = (tuner, dense_only, aborts, refuses, short_at_first, wrong_at_100, aborts_if_wide)
+    others = (tuner, dense_only, aborts, refuses, short_at_first, wrong_at_100, aborts_if_wide, compiles_each_layout)
     functions |= {each.__name__: each for each in others}
     for name, function in functions.items():
         yield Implementation(op="twice", backend=name, build=lambda _, f=function: f)
@@ -152,6 +160,12 @@ def test_hazards_are_tried_once_by_helpers_that_are_gone_before_any_timing(run):
     assert timer not in helpers
     assert {pid for _, pid, *_ in log[-4 * 3 :]} == {timer}
     assert not any(map(psutil.pid_exists, helpers))
+
+
+def test_idle_helpers_compile_for_the_hazards_of_a_slow_backend(run):
+    (row, *_), log = run("compiles_each_layout,torch,refuses,dense_only")
+    assert (row.status, row.hazard) == ("mismatch", "one_row")
+    assert len({pid for what, pid, *_ in log if what.startswith("compile") and "[16, 100])(100, 1)" not in what}) > 1
 
 
 def test_a_crash_names_the_trial_that_caused_it(run):

@@ -6,9 +6,11 @@ has the device to itself, so whatever is left undone or goes wrong here is done 
 
 import contextlib
 import threading
+import time
 from collections import Counter, deque
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Container, Generator, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import psutil
 from attrs import evolve
@@ -30,6 +32,10 @@ _SLOW_SECONDS = 1
 _TELLING_CALLS = 2
 """So many slow calls show that helpers are needed, and so many quick ones in a row that a series is compiled."""
 _MANY_CONFIGURATIONS = 8
+_PARTS = 4
+"""So many idle helpers compile for the hazards of one slow backend, each size of which may be a new kernel."""
+_SLOW_HAZARDS_SECONDS = 1.5
+_POLL_SECONDS = 0.05
 _HOST_BYTES, _DEVICE_BYTES = 3 * 2**30, 2**30
 """What a helper takes without a claim: for its libraries and compilers, and for its context and small cases."""
 _CLAIMABLE_SHARE = 0.8
@@ -59,13 +65,28 @@ def _work_ahead(runner: DeviceRunner, jobs: Sequence[Job]) -> _Outcomes:
     if len(jobs) < _FEWEST_JOBS or (cores := usable_cores()) < 2 or not (free := runner.ask("free_memory")):
         return {}
     room = min(free // _DEVICE_BYTES, psutil.virtual_memory().available // _HOST_BYTES) // 2
-    if not (helpers := min(cores - 1, _MOST_HELPERS, len(jobs), room)):
+    if not (helpers := min(cores - 1, _MOST_HELPERS, len(jobs) * _PARTS, room)):
         return {}
     with_hazards = [job for job in jobs if job.settings.hazards]
     keys = runner.ask("hazard_keys", jobs=with_hazards)
     firsts = [same[0][1] for same in grouped(zip(keys, with_hazards, strict=True), lambda pair: pair[0]).values()]
     share = DeviceShare(int(_CLAIMABLE_SHARE * free) - helpers * _DEVICE_BYTES)
     return _Crew(runner, share, _Tasks(jobs, firsts if len(firsts) >= _FEWEST_JOBS else []), helpers).run()
+
+
+class _Task(NamedTuple):
+    """A job to prepare, or with a `part` a share of its hazards to compile for while another helper tries them all."""
+
+    job: Job
+    part: tuple[int, int] | None = None
+
+
+class _Round(NamedTuple):
+    """A job whose hazards are being tried, with the parts that no other helper has taken."""
+
+    job: Job
+    helper: DeviceRunner
+    parts: deque[int]
 
 
 class _Tasks:
@@ -77,6 +98,7 @@ class _Tasks:
         distinct = {_call_key(job): job for job in jobs if job.backend != "torch"}
         covered = set(map(_call_key, with_hazards))
         self._calls = deque(_without_hazards(job) for key, job in distinct.items() if key not in covered)
+        self._rounds: list[_Round] = []
         self.has_hazards = bool(with_hazards)
         self.warm_ups = [_without_hazards(job) for job in with_hazards]
         self._quick_calls: Counter[Hashable] = Counter()
@@ -99,12 +121,26 @@ class _Tasks:
                     return job
             return None
 
-    def for_helper(self) -> Iterator[Job]:
+    def for_helper(self, helper: DeviceRunner) -> Generator[_Task]:
         """One helper's jobs. It keeps to the backends that it has imported, which may take longer than their calls."""
         backends: set[str] = set()
-        while job := self._take_hazards(backends) or self.take_call(None if self.is_compiling else backends):
-            backends.add(job.backend)
-            yield job
+        while True:
+            if taken := self._take_hazards(helper, backends):
+                backends.add(taken.job.backend)
+                try:
+                    yield _Task(taken.job)
+                finally:
+                    with self._lock:
+                        self._rounds.remove(taken)
+            elif job := self.take_call(None if self.is_compiling else backends):
+                backends.add(job.backend)
+                yield _Task(job)
+            elif task := self._take_part():
+                yield task
+            elif self._rounds:
+                time.sleep(_POLL_SECONDS)
+            else:
+                return
 
     def note(self, job: Job, row: Result) -> None:
         """Learns from a first call. One that had to import its compiler has no time, and tells nothing."""
@@ -120,10 +156,20 @@ class _Tasks:
     def _is_compiled(self, job: Job) -> bool:
         return self._quick_calls[series_key(job)] >= _TELLING_CALLS
 
-    def _take_hazards(self, backends: set[str]) -> Job | None:
+    def _take_hazards(self, helper: DeviceRunner, backends: set[str]) -> _Round | None:
         with self._lock:
+            if not self._hazards:
+                return None
             familiar = (index for index, job in enumerate(self._hazards) if job.backend in backends)
-            return self._hazards.pop(next(familiar, 0)) if self._hazards else None
+            self._rounds.append(_Round(self._hazards.pop(next(familiar, 0)), helper, deque(range(_PARTS))))
+            return self._rounds[-1]
+
+    def _take_part(self) -> _Task | None:
+        """A part of the slow round that has had the least help."""
+        with self._lock:
+            slow = (each for each in self._rounds if each.helper.compiling_seconds > _SLOW_HAZARDS_SECONDS)
+            chosen = max((each for each in slow if each.parts), key=lambda each: len(each.parts), default=None)
+            return chosen and _Task(chosen.job, (chosen.parts.popleft(), _PARTS))
 
 
 class _Crew:
@@ -154,9 +200,15 @@ class _Crew:
 
     def _help(self) -> None:
         # A device may admit no further process.
-        with contextlib.suppress(OpbenchError), self._runner.helper() as helper:
-            for job in self._tasks.for_helper():
-                if outcomes := self._prepare(helper, job):
+        with (
+            contextlib.suppress(OpbenchError),
+            self._runner.helper() as helper,
+            contextlib.closing(self._tasks.for_helper(helper)) as tasks,
+        ):
+            for job, part in tasks:
+                if part:
+                    helper.prepare(job, self._share, part)
+                elif outcomes := self._prepare(helper, job):
                     self._outcomes.setdefault(series_key(job), {}).update(outcomes)
 
     def _prepare(self, runner: DeviceRunner, job: Job) -> dict[str, HazardOutcome]:

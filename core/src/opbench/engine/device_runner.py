@@ -28,6 +28,8 @@ from opbench.processes.child import Died
 _REFERENCE_GRACE_SECONDS = 20
 """The op's own code gets this much beyond `timeout`, which is meant for backends."""
 
+_COMPILING_SECONDS = 0.4
+
 
 class Stopped(Exception):
     """The runner was stopped from outside."""
@@ -47,6 +49,7 @@ class DeviceRunner:
         self._platform, self._device_id, self._spawn, self._is_helper = platform, device_id, spawn, is_helper
         self._helpers: set[DeviceRunner] = set()
         self._share: DeviceShare | None = None
+        self._part: tuple[int, int] | None = None
         self._is_doubtful = False
         """True once a hazard has run out of time or memory, which a neighbour may have taken."""
         self._worker: WorkerProcess | None = None
@@ -55,6 +58,8 @@ class DeviceRunner:
         self._probe: tuple[Probe | None, Probe | None] = (None, None)
         self._hazard: str | None = None
         self._trial = ""
+        self.compiling_seconds = 0.0
+        """What the job being prepared has spent in calls under hazards that were too slow not to have compiled."""
         self._hazard_faults: dict[Hashable, dict[str, Fault | None]] = defaultdict(dict)
         self.hazard_outcomes: dict[Hashable, dict[str, HazardOutcome]] = defaultdict(dict)
         """What the hazards have shown in this run, by `series_key`. It outlasts a worker."""
@@ -102,14 +107,19 @@ class DeviceRunner:
             with self._lock:
                 self._helpers.remove(helper)
 
-    def prepare(self, job: Job, share: DeviceShare) -> tuple[Result, dict[str, HazardOutcome]]:
-        """Compiles a job's backend beside other workers. Gives a row, and the hazards' outcomes that can be trusted."""
-        self._share, self._is_doubtful = share, False
+    def prepare(
+        self, job: Job, share: DeviceShare, part: tuple[int, int] | None = None
+    ) -> tuple[Result, dict[str, HazardOutcome]]:
+        """Compiles a job's backend beside other workers. Gives a row, and the hazards' outcomes that can be trusted.
+
+        A `part`, as its number and the count of parts, is a share of the hazards to compile for. It has no outcome.
+        """
+        self._share, self._part, self._is_doubtful = share, part, False
         try:
             with share.present(self):
                 [row] = self.run([job])
         finally:
-            self._share = None
+            self._share, self.compiling_seconds = None, 0
         if row.failed and not self._is_helper:
             self.close()  # A build that failed beside others may have left it unable to try again.
         self._hazard_faults.pop(series_key(job), None)
@@ -225,7 +235,10 @@ class DeviceRunner:
         killed_before = _oom_kills()
         self._hazard = None
         informed = [self._informed(jobs[index]) for index in pending]
-        worker.send(request="prepare" if self._share else "run", jobs=informed, folder=self._folder)
+        if self._share:
+            worker.send(request="prepare", jobs=informed, part=self._part)
+        else:
+            worker.send(request="run", jobs=informed, folder=self._folder)
         running: int | None = None
         spent: dict[int | None, float] = defaultdict(float)
         while True:
@@ -244,7 +257,9 @@ class DeviceRunner:
                 if death.was_killed and _oom_kills() > killed_before:
                     raise _WorkerLost(running, "oom", "killed by the system for want of memory") from None
                 raise _WorkerLost(running, "crash", str(death), was_killed=death.was_killed) from None
-            spent[running] += time.monotonic() - started
+            spent[running] += (seconds := time.monotonic() - started)
+            if self._hazard and seconds > _COMPILING_SECONDS:
+                self.compiling_seconds += seconds
             if "hazard" in message:
                 self._hazard, self._trial = message["hazard"], message["trial"]
                 spent.clear()  # Each hazard may compile anew, and gets the whole `timeout`.

@@ -87,11 +87,11 @@ class InputSet:
         )
         self.reference = self._new_reference(self._new_truth())
 
-    def edited(self) -> Self:
-        """The same tensors with a truth of their own, for after they were changed in place."""
-        edited = copy.copy(self)
-        edited.reference = self._new_reference(self._new_truth())
-        return edited
+    def with_new_truth(self, **options: Any) -> Self:
+        """The same tensors with a truth of their own: after a change in place, or with other options of `Truth`."""
+        other = copy.copy(self)
+        other.reference = self._new_reference(self._new_truth(**options))
+        return other
 
     def _drawn(self, op: Op, variation: Variation) -> dict[str, Any]:
         def edit(values: torch.Tensor, dtype: torch.dtype) -> None:

@@ -86,6 +86,16 @@ class Reference:
             raise BadInput(f"the check of {self._op.name} must return a Check, not {check!r}")
         return check
 
+    def confirms(self, other: "Reference") -> bool:
+        """Whether another truth of the same inputs would pass as a result of them."""
+        own, others = (
+            {name: truth.values for name, truth in each.expected.items() if isinstance(truth, Expected)}
+            for each in (self, other)
+        )
+        return check_all(
+            others, {name: Expected(values) for name, values in own.items()}, lambda _: [self._given]
+        ).passed
+
     def _compare(
         self, produced: dict[str, Any], *, is_torch: bool, widen: bool = True, verdict_only: bool = False
     ) -> Check:

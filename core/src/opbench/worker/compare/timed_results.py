@@ -22,26 +22,30 @@ class KnownGood:
         }
         self._bounds: dict[str, float] = {}
 
+    def equals(self, outputs: Mapping[str, Any]) -> bool:
+        """Whether outputs have the same bits, and so would get the same verdict and errors."""
+        return outputs.keys() == self._outputs.keys() and all(map(self._equals, outputs, outputs.values()))
+
     def matches(self, outputs: Mapping[str, Any]) -> bool:
         """Whether outputs are the same, or within the one rounding step by which another order of sums moves them.
 
         If they are not, they may still be right, and need the full check.
         """
-        return outputs.keys() == self._outputs.keys() and all(map(self._matches, outputs, outputs.values()))
+        return outputs.keys() == self._outputs.keys() and all(
+            self._equals(name, value) or self._is_close(name, value) for name, value in outputs.items()
+        )
 
-    def _matches(self, name: str, value: Any) -> bool:
+    def _equals(self, name: str, value: Any) -> bool:
         known = self._outputs[name]
         if isinstance(known, _Fingerprint):
             return known.matches(value)
-        if not (torch.is_tensor(value) and torch.is_tensor(known)):
-            return (
-                type(value) is type(known) and isinstance(known, int | float | complex | str | None) and value == known
-            )
-        if (value.shape, value.dtype) != (known.shape, known.dtype) or value.layout != torch.strided:
-            return False
-        if tensors.have_same_bits(value, known):
-            return True
-        if not known.is_floating_point() or known.itemsize < 2:
+        if isinstance(known, int | float | complex | str | None):
+            return type(value) is type(known) and value == known
+        return _have_one_form(value, known) and tensors.have_same_bits(value, known)
+
+    def _is_close(self, name: str, value: Any) -> bool:
+        known: Any = self._outputs[name]
+        if not (_have_one_form(value, known) and known.is_floating_point() and known.itemsize > 1):
             return False
         eps = torch.finfo(known.dtype).eps
         if name not in self._bounds:
@@ -73,6 +77,12 @@ class _Fingerprint:
             if lacking := -len(words) % _WORDS_A_ROW:
                 words = torch.cat([words, words.new_zeros(lacking)])
             yield words.view(-1, _WORDS_A_ROW).long().mul_(self._weights).sum(1)
+
+
+def _have_one_form(value: Any, known: Any) -> bool:
+    if not (torch.is_tensor(value) and torch.is_tensor(known) and value.layout == torch.strided):
+        return False
+    return (value.shape, value.dtype, value.device) == (known.shape, known.dtype, known.device)
 
 
 def _dense_copy(value: Any) -> Any:

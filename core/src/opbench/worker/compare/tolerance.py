@@ -28,6 +28,8 @@ _ELEMENT_UNITS = 4
 _OVERALL_UNITS = 0.25
 _TORCH_ERROR_FACTOR = 2
 _MOST_SENSITIVITY = 4
+_LEAST_PLAIN_NORM = 1e-140
+"""Below it, squares are lost to underflow."""
 
 
 @frozen(kw_only=True, eq=False)
@@ -60,13 +62,21 @@ class _Totals(NamedTuple):
     """Sums over all elements. Squares are in units of the truth's RMS, so that they cannot overflow."""
 
     bad: float
-    bad_for_zeros: float
-    """A true NaN does not count: memory that was never written holds NaN too."""
     error: float
     relative: float
-    error2: float
     unit2: float
+    error2: float
     unit4: float
+
+
+class _Measured(NamedTuple):
+    """For each element of a chunk: its error, true size, unit of error and bound, and whether it is wrong."""
+
+    error: torch.Tensor
+    size: torch.Tensor
+    unit: torch.Tensor
+    bound: torch.Tensor
+    bad: torch.Tensor
 
 
 def compare(name: str, result: Any, expected: Expected, tolerance: Tolerance | None = None) -> Check:
@@ -117,20 +127,20 @@ class _Comparison:
         sums, maxima = np.zeros(len(_Totals._fields)), np.zeros(2)
         first_bad = None
         for part in self._parts():
-            figures, bad = self._measure(part)
-            sums, maxima = sums + figures[2:], np.maximum(maxima, figures[:2])
-            if figures[2] and self._tolerance.verdict_only:
-                return Check(
-                    passed=False, output=self._name, reason=f"{self._name} is wrong", bad_count=int(figures[2])
-                )
-            if first_bad is None and figures[2]:
-                first_bad = part.start + int(bad.to(torch.uint8).argmax())
+            measured = self._measure(part)
+            if self._tolerance.verdict_only and (bad_count := int(measured.bad.sum())):
+                return Check(passed=False, output=self._name, reason=f"{self._name} is wrong", bad_count=bad_count)
+            largest, totals = self._figures(measured)
+            sums, maxima = sums + totals, np.maximum(maxima, largest)
+            if first_bad is None and totals.bad:
+                first_bad = part.start + int(measured.bad.to(torch.uint8).argmax())
+            del measured  # Before the next chunk takes its memory.
         totals = _Totals(*sums.tolist())
         overall, allowed = self._scale * math.sqrt(totals.error2 / self._count), self._allowed_overall(totals)
-        weak = not totals.bad_for_zeros and self._rms <= allowed
         errors = [*maxima.tolist(), totals.error / self._count, totals.relative / self._count]
         found: dict[str, Any] = {name: value for name, value in zip(ERRORS, errors, strict=True) if value < math.inf}
         if first_bad is None and overall <= allowed:
+            weak = self._rms <= allowed and not self._rejects_zeros()
             return Check(passed=True, flags=("weak_check",) if weak else (), note=self._expected.note, **found)
         if first_bad is None:
             reason = f"no element is far off, but the RMS error is {overall:.3g} where {allowed:.3g} is allowed"
@@ -157,7 +167,7 @@ class _Comparison:
         actual = self._actual.view(torch.uint8) if self._actual.itemsize == 1 else self._actual
         step, seen, values, truths = max(bad_count // _DESCRIBED_VALUES, 1), 0, [], []
         for part in self._parts():
-            bad[part] = self._measure(part)[1]
+            bad[part] = self._measure(part).bad
             places = bad[part].nonzero().flatten()
             places, seen = places[-seen % step :: step], seen + len(places)
             values.append(actual[part][places])
@@ -168,27 +178,40 @@ class _Comparison:
             "pattern": describe_values(torch.cat(values).view(self._actual.dtype), torch.cat(truths)),
         }
 
-    def _measure(self, part: slice) -> tuple[list[float], torch.Tensor]:
+    def _measure(self, part: slice) -> _Measured:
         actual, truth = self._actual[part].double(), self._truth[part].double()
-        size = _finite(truth).abs_()
+        error, magnitude = (actual - truth).abs_(), truth.abs()
+        is_finite = math.isfinite(error.max())  # Nearly always, and that spares half the passes over memory.
+        size = magnitude if is_finite else _finite(magnitude)
         unit, bound = self._bounds(part, size)
-        agree = (actual == truth) | (actual.isnan() & truth.isnan())
-        if self._inexact:
-            # A true value at the edge of the dtype's range may round to infinity.
-            agree |= (actual == truth * math.inf) & (size + bound > torch.finfo(self._dtype).max)
-            if self._tolerance.only_finite:
-                agree |= ~(truth.abs() <= torch.finfo(self._dtype).max)
-        error = (actual - truth).abs_().nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(agree, 0)
+        if not is_finite:
+            agree = (actual == truth) | (actual.isnan() & truth.isnan())
+            if self._inexact:
+                # A true value at the edge of the dtype's range may round to infinity.
+                agree |= (actual == truth * math.inf) & (size + bound > torch.finfo(self._dtype).max)
+            error.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(agree, 0)
+        if self._inexact and self._tolerance.only_finite:
+            error.masked_fill_(~(magnitude <= torch.finfo(self._dtype).max), 0)
         if not self._inexact and not is_inexact(self._expected.values):
             # float64 cannot tell large integers apart.
             error = torch.maximum(error, (self._actual[part].long() != self._truth[part].long()).double())
-        bad = error > bound
-        relative = error / size.clamp(min=self._scale)
+        return _Measured(error, size, unit, bound, error > bound)
+
+    def _figures(self, measured: _Measured) -> tuple[list[float], _Totals]:
+        """The largest error and relative error, and the totals."""
+        error, norm = measured.error, torch.linalg.vector_norm
+        relative = error / measured.size.clamp(min=self._scale)
         beyond_atol = (error - self._expected.atol).clamp_(min=0) if self._expected.atol else error
-        unit2 = (unit / self._scale).square_()
-        figures = [error.max(), relative.max(), bad.sum(), (truth.abs() > bound).sum(), error.sum(), relative.sum()]
-        figures += [(beyond_atol / self._scale).square_().sum(), unit2.sum(), unit2.square().sum()]
-        return torch.stack(figures).tolist(), bad
+        unit2 = (measured.unit / self._scale).square_()
+        figures = [error.max(), relative.max(), measured.bad.sum(dtype=error.dtype), error.sum(), relative.sum()]
+        figures += [unit2.sum(), norm(beyond_atol / self._scale).square_(), norm(unit2).square_()]
+        values = torch.stack(figures).tolist()
+        return values[:2], _Totals(*values[2:])
+
+    def _rejects_zeros(self) -> bool:
+        """A true NaN does not count: memory that was never written holds NaN too."""
+        magnitudes = ((part, self._truth[part].double().abs()) for part in self._parts())
+        return any((size > self._bounds(part, _finite(size))[1]).any() for part, size in magnitudes)
 
     def _bounds(self, part: slice, size: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each element's unit of rounding error, and the most error that it may have."""
@@ -229,7 +252,7 @@ class _Comparison:
         sliced = self._truth if isinstance(self._truth, Sliced) else None
         if sliced is not None and sliced.rms is not None:
             return sliced.rms
-        rms = _rms(_finite(self._truth[part].double()) for part in self._parts())
+        rms = _rms(self._truth[part].double() for part in self._parts())
         if sliced is not None:
             sliced.rms = rms
         return rms
@@ -255,10 +278,18 @@ def _finite(values: torch.Tensor) -> torch.Tensor:
 
 
 def _rms(parts: Iterator[torch.Tensor]) -> float:
+    """Values that are not finite count as 0."""
     norms, count = [], 0
     for part in parts:
-        # Scaled first, since the square of a large float64 is infinite and would allow any error.
-        largest = part.abs().max().clamp_(min=torch.finfo(torch.float64).tiny)
-        norms.append(float(torch.linalg.vector_norm(part / largest) * largest))
+        norms.append(_norm(part))
         count += len(part)
     return min(math.hypot(*norms) / math.sqrt(count), torch.finfo(torch.float64).max)
+
+
+def _norm(values: torch.Tensor) -> float:
+    if _LEAST_PLAIN_NORM < (norm := float(torch.linalg.vector_norm(values))) < math.inf:
+        return norm
+    # Scaled first, since the square of a large float64 is infinite and would allow any error.
+    values = _finite(values)
+    largest = values.abs().max().clamp_(min=torch.finfo(torch.float64).tiny)
+    return float(torch.linalg.vector_norm(values / largest) * largest)

@@ -75,6 +75,16 @@ def try_hazards(case: CaseRunner) -> None:
             job.fail(JobFailed(fields.pop("status"), fields.pop("reason"), fields.pop("reason_code"), **fields))
 
 
+def compile_for_hazards(case: CaseRunner, part: int, parts: int) -> None:
+    """Makes a part of the trials, for what they compile. It goes backwards, towards the worker that tries them all."""
+    jobs = list(case.jobs())
+    for job in jobs:
+        job.close()
+    with contextlib.closing(_HazardRun(case.context, jobs, case.new_target)) as run:
+        run.rehearse(slice(-1 - part, None, -parts))
+    case.context.worker.announce_hazard(None)
+
+
 def hazard_key(job: Job, platform: Platform) -> str:
     """Equal for the jobs that one round of hazards speaks for."""
     known = registry(job.sources)
@@ -118,8 +128,16 @@ class _HazardRun:
             self._try_all(self._own, refusing)
         on_the_device = platform.asynchronous and platform.truth_device is None and not self._op.host_truth
         if on_the_device and (params := self._small_case(_MOST_ELEMENTS[False], must_fit=True)):
-            self._try(HazardTrial(hazard=HOST_TRUTH, params=params, variation=_ON_THE_HOST), jobs)
+            trial = HazardTrial(hazard=HOST_TRUTH, params=params, variation=_ON_THE_HOST)
+            if not self._device_agrees(trial):
+                self._try(trial, jobs)
         return self._outcomes
+
+    def rehearse(self, chosen: slice) -> None:
+        """Runs some of the trials, whose outcome nobody reads."""
+        self._try_all(
+            self._small_case(_MOST_ELEMENTS[self._context.platform.asynchronous]), list(self._backends), chosen
+        )
 
     def close(self) -> None:
         """Frees the backends, and all that was compiled or allocated for the hazards' shapes."""
@@ -160,7 +178,7 @@ class _HazardRun:
                         return params
         return None if must_fit else self._own
 
-    def _try_all(self, params: Params | None, jobs: Sequence[JobState]) -> list[JobState]:
+    def _try_all(self, params: Params | None, jobs: Sequence[JobState], chosen: slice | None = None) -> list[JobState]:
         """Tries every hazard around one case, and gives the jobs whose backends refuse that case itself."""
         if not jobs or params is None:
             return []
@@ -174,7 +192,8 @@ class _HazardRun:
         draw = functools.partial(self._draw, with_truth=False)
         table = HazardTable(self._op, self._context.job.mode, self._context.platform, params, inputs, draw)
         tiled = False
-        for trial in table.trials(functools.partial(self._is_wanted, jobs=jobs, is_small=is_small)):
+        trials = table.trials(functools.partial(self._is_wanted, jobs=jobs, is_small=is_small))
+        for trial in list(trials)[chosen] if chosen else trials:
             if trial.only_if and (tiled or not self._torch_passes(trial.only_if)):
                 continue
             tiled |= trial.only_if is not None
@@ -267,6 +286,20 @@ class _HazardRun:
         self._saw_shortage |= bool(failure and failure.status == "oom")
         return failure
 
+    def _device_agrees(self, trial: HazardTrial) -> bool:
+        """Whether the host confirms all that the plain check took from the device: the truth, and torch's results."""
+        if not self._torch_backends(trial) or any(HOST_TRUTH in job.job.hazard_faults for job in self._backends):
+            return False
+        self._context.worker.announce_hazard(HOST_TRUTH)
+        if (on_host := self._inputs_of(trial)) is None or not self._torch_passes(trial, on_host):
+            return False
+        try:
+            with self._context.own_code():
+                return on_host.reference.confirms(on_host.with_new_truth(truth_device=None).reference)
+        except Exception as error:
+            as_failure(error, self._context.platform)  # It raises if the device is lost.
+            return False
+
     def _torch_passes(self, trial: HazardTrial, inputs: InputSet | None = None) -> bool:
         """Whether torch's own call is right under a trial."""
         job = evolve(self._context.job, backend="torch", candidate=None, config={}, trusted=True)
@@ -290,7 +323,7 @@ class _HazardRun:
     def _torch_backends(self, trial: HazardTrial) -> list[Implementation]:
         """The op's `torch` backend, or else its reference. Both must pass hard values for those to be fair."""
         backends = list(filter(None, [self._context.inputs.torch_backend]))
-        if self._op.reference and (not backends or _is_among(trial.hazard, ["values"])):
+        if self._op.reference and (not backends or _is_among(trial.hazard, ["values", HOST_TRUTH])):
             backends.append(Implementation(op=self._op.name, backend="torch", build=ReferenceBuild(self._op.reference)))
         return backends
 

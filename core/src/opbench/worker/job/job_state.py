@@ -18,6 +18,7 @@ from opbench.model.result import Check, Result, Timing, Work
 from opbench.worker.check import saved, tensors
 from opbench.worker.check.bound_call import Outputs
 from opbench.worker.check.input_set import InputSet, InputSource, Variation
+from opbench.worker.compare.timed_results import KnownGood
 from opbench.worker.devices import torch_flags
 from opbench.worker.job.claims import Claims
 from opbench.worker.job.failures import JobFailed, failed_check, failure_of
@@ -139,6 +140,7 @@ class JobState:
         self.published: PublishedVerdict | None = None
         self.passed: tuple[InputSet, Outputs] | None = None
         """The inputs of a call that passed, and the form of its outputs."""
+        self._first_pass: tuple[InputSet, KnownGood, Check] | None = None
         self.timing: Timing | None = None
         self.flags: tuple[str, ...] = ()
         self.limits: dict[str, str] = {}
@@ -171,7 +173,7 @@ class JobState:
 
     def close(self) -> None:
         """Frees what the job's target holds."""
-        self.passed = None
+        self.passed = self._first_pass = None
         if target := vars(self).pop("target", None):
             target.close(unfit=bool(self.failure and self.failure["status"] in ("crash", "timeout", "oom")))
 
@@ -183,7 +185,7 @@ class JobState:
         if not self.context.op.checkable:
             return None
         with self.context.own_code():
-            check = inputs.reference.judge(outputs, self.job.backend)
+            check = self._earlier_verdict(inputs, outputs) or inputs.reference.judge(outputs, self.job.backend)
         if self.context.is_large and "low_precision_truth" in check.flags:  # Memory may run out on any one set.
             self.flags += ("low_precision_truth",)
             self.extra |= {name: how for name, how in inputs.case.recorded.items() if name == "truth"}
@@ -192,6 +194,19 @@ class JobState:
         with contextlib.suppress(Exception):  # The verdict matters more than its evidence.
             self.save(inputs, outputs)
         raise failed_check(check, occasion, extra={"seed": inputs.seed} if self.job.settings.sealed else {})
+
+    def remember(self, inputs: InputSet, outputs: Outputs, check: Check | None) -> None:
+        """Keeps a copy of outputs that passed, so that the same bits need not be held against the truth again."""
+        context = self.context
+        # An op's own check may look at more than the outputs, and a sealed job never gets the same inputs twice.
+        if check and not (context.op.check or context.is_large or self.job.settings.sealed):
+            with context.own_code():
+                self._first_pass = inputs, KnownGood(outputs.named()), check
+
+    def _earlier_verdict(self, inputs: InputSet, outputs: Outputs) -> Check | None:
+        if self._first_pass and self._first_pass[0] is inputs and self._first_pass[1].equals(outputs.named()):
+            return self._first_pass[2]
+        return None
 
     def apply_published_rule(self, inputs: InputSet, outputs: Outputs) -> None:
         """Keeps the verdict on a candidate's call by the problem set's own rule. It never ends the job."""

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+from collections.abc import Sequence
 
 from attrs import evolve
 
@@ -11,7 +12,7 @@ from opbench.worker.check import memory
 from opbench.worker.check.input_set import InputSource
 from opbench.worker.devices import torch_compile
 from opbench.worker.hazards import cost
-from opbench.worker.hazards.runner import try_hazards
+from opbench.worker.hazards.runner import compile_for_hazards, try_hazards
 from opbench.worker.job.case_runner import CaseRunner
 from opbench.worker.job.job_state import JobContext, WorkerState, as_failure
 from opbench.worker.job.local_target import LocalTarget
@@ -23,8 +24,11 @@ _COPIES = 3
 """Of the inputs: the call's own, its outputs and its gradients."""
 
 
-def prepare(job: Job, worker: WorkerState) -> None:
-    """Sends a row whose `compile_sec` alone means anything, and the hazards' outcome if it speaks for the run."""
+def prepare(job: Job, worker: WorkerState, part: Sequence[int] | None = None) -> None:
+    """Sends a row whose `compile_sec` alone means anything, and the hazards' outcome if it speaks for the run.
+
+    With a `part`, which is its number and the count of parts, it only compiles for that share of the hazards.
+    """
     job = evolve(job, settings=evolve(job.settings, check_only=True, save=False))
     torch_compile.lift_limits()
     with worker.claims.shared(), contextlib.ExitStack() as claimed:
@@ -34,15 +38,14 @@ def prepare(job: Job, worker: WorkerState) -> None:
             with worker.claims.memory(_COPIES * size):
                 _call(case)
 
-        steps = (call_once, _try_hazards_unless_large) if job.settings.hazards else (call_once,)
+        def hazards(case: CaseRunner) -> None:
+            # A large case may not shrink, and then its truth needs the whole device or the host.
+            if not memory.is_large(memory.bytes_of(case.context.draw(with_truth=False).values), worker.platform):
+                compile_for_hazards(case, *part) if part else try_hazards(case)
+
+        steps = (call_once, hazards) if job.settings.hazards else (call_once,)
         CaseRunner(JobContext.of(job, worker, None, InputSource), {0: job}, LocalTarget, worker.report).run(steps)
     torch_compile.forget_shapes()
-
-
-def _try_hazards_unless_large(case: CaseRunner) -> None:
-    """A large case may not shrink, and then its truth needs the whole device or the host."""
-    if not memory.is_large(memory.bytes_of(case.context.draw(with_truth=False).values), case.context.platform):
-        try_hazards(case)
 
 
 def _draw(context: JobContext) -> int:

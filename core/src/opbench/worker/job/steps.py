@@ -39,7 +39,7 @@ def build_between_guard_bands(case: CaseRunner) -> None:
         with job.target.call(inputs, "guarded") as outputs:
             job.compile_sec = round(time.perf_counter() - started, 6)
             job.apply_published_rule(inputs, outputs)
-            job.judge(inputs, outputs)
+            job.remember(inputs, outputs, job.judge(inputs, outputs))
 
     for job in case.jobs():
         with job.attempt():

@@ -36,7 +36,7 @@ def nearly_the_same(source: InputSource, inputs: InputSet) -> Iterator[InputSet]
     try:
         for tensor, index in places:
             tensor[index] = tensor[_any_index(tensor)].clone()
-        yield inputs.edited()
+        yield inputs.with_new_truth()
     finally:
         for (tensor, index), value in zip(places, before, strict=True):
             tensor[index] = value
