@@ -22,7 +22,7 @@ TARGET_AN_HOUR = 1000
 TEMPLATE = """\
 @triton.jit
 def kernel_{number}(x_ptr, y_ptr, out, flag, alpha, n, block: tl.constexpr):
-    at = tl.program_id(0) * block + tl.arange(0, block)
+    at = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
     x, y = tl.load(x_ptr + at, at < n), tl.load(y_ptr + at, at < n)
     if x.dtype.is_floating():
         x, y = x.to(tl.float32), y.to(tl.float32)

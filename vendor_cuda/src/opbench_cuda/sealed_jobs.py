@@ -101,6 +101,7 @@ def preload_for_all() -> None:
         importlib.import_module("triton.runtime.cache").triton_key()
         driver = importlib.import_module("triton.backends.nvidia.driver").CudaDriver()
         importlib.import_module("triton.runtime").driver.set_active(driver)
+        importlib.import_module("triton.experimental.gluon.nvidia.hopper")  # The first launch looks for its types.
 
 
 @hookimpl

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import psutil
 from attrs import evolve
 
-from opbench.engine.device_runner import DeviceRunner, series_key
+from opbench.engine.device_runner import DeviceRunner, call_key, series_key
 from opbench.engine.device_share import DeviceShare
 from opbench.errors import OpbenchError
 from opbench.model.hazards import HazardOutcome
@@ -71,6 +71,7 @@ def _work_ahead(runner: DeviceRunner, jobs: Sequence[Job]) -> _Outcomes:
     keys = runner.ask("hazard_keys", jobs=with_hazards)
     firsts = [same[0][1] for same in grouped(zip(keys, with_hazards, strict=True), lambda pair: pair[0]).values()]
     share = DeviceShare(int(_CLAIMABLE_SHARE * free) - helpers * _DEVICE_BYTES)
+    jobs = [job for job in jobs if call_key(job) not in runner.compiled]
     return _Crew(runner, share, _Tasks(jobs, firsts if len(firsts) >= _FEWEST_JOBS else []), helpers).run()
 
 
@@ -95,8 +96,8 @@ class _Tasks:
     def __init__(self, jobs: Sequence[Job], with_hazards: Sequence[Job]) -> None:
         self._lock, self._hazards = threading.Lock(), list(with_hazards)
         # Eager torch compiles nothing.
-        distinct = {_call_key(job): job for job in jobs if job.backend != "torch"}
-        covered = set(map(_call_key, with_hazards))
+        distinct = {call_key(job): job for job in jobs if job.backend != "torch"}
+        covered = set(map(call_key, with_hazards))
         self._calls = deque(_without_hazards(job) for key, job in distinct.items() if key not in covered)
         self._rounds: list[_Round] = []
         self.has_hazards = bool(with_hazards)
@@ -215,10 +216,6 @@ class _Crew:
         row, outcomes = runner.prepare(job, self._share)
         self._tasks.note(job, row)
         return outcomes
-
-
-def _call_key(job: Job) -> Hashable:
-    return series_key(job), hashable(job.case)
 
 
 def _without_hazards(job: Job) -> Job:

@@ -19,7 +19,7 @@ from opbench.files.peaks import store_peaks
 from opbench.model.codec import from_data
 from opbench.model.device import Device, Environment, Peaks
 from opbench.model.hazards import HazardOutcome
-from opbench.model.identity import backend_key
+from opbench.model.identity import backend_key, hashable
 from opbench.model.job import Claim, Fault, Job, Probe
 from opbench.model.result import Result, Status
 from opbench.model.source import Source
@@ -63,6 +63,8 @@ class DeviceRunner:
         self._hazard_faults: dict[Hashable, dict[str, Fault | None]] = defaultdict(dict)
         self.hazard_outcomes: dict[Hashable, dict[str, HazardOutcome]] = defaultdict(dict)
         """What the hazards have shown in this run, by `series_key`. It outlasts a worker."""
+        self.compiled: set[Hashable] = set()
+        """The `call_key` of each configuration that its worker has run, which a tuner's next round need not prepare."""
         self._used = self._stopped = False
         self._lock = threading.Lock()
 
@@ -206,7 +208,7 @@ class DeviceRunner:
         with self._lock:
             if self._worker:
                 self._worker.close()
-            self._worker, self._used = None, False
+            self._worker, self._used, self.compiled = None, False, set()
 
     def stop(self) -> None:
         """Kills the worker for good."""
@@ -226,7 +228,7 @@ class DeviceRunner:
                 self._worker = WorkerProcess(spawn=self._spawn, probe=starts_worker)
             self._worker.admit(self._sources)
             device = {"platform": self._platform, "device": self._device_id}
-            self._worker.ask("activate", **device, probe=probe, one_core=self._is_helper)
+            self._worker.ask("activate", **device, probe=probe, is_helper=self._is_helper)
         return self._worker
 
     def _attempt(self, jobs: Sequence[Job], pending: list[int], rows: dict[int, Result]) -> None:
@@ -273,6 +275,8 @@ class DeviceRunner:
             elif "ended" in message:
                 index = pending[message["ended"]]
                 rows[index] = row = _row(jobs[index], message["result"])
+                if row.config:
+                    self.compiled.add(call_key(jobs[index]))
                 if row.failed and not (row.hazard or self._share):
                     # A helper tried its hazards without knowing this, and must not speak for the other cases.
                     self.hazard_outcomes.pop(series_key(jobs[index]), None)
@@ -303,6 +307,11 @@ def locked_runner(device: Device) -> Iterator[DeviceRunner]:
 def series_key(job: Job) -> Hashable:
     """Equal for the jobs of one backend that differ only in their sizes, other parameters and settings."""
     return job.op, backend_key(job), job.case.get("dtype"), job.mode
+
+
+def call_key(job: Job) -> Hashable:
+    """Equal for the jobs whose first calls compile the same."""
+    return series_key(job), hashable(job.case), tuple(source.sha256 for source in job.sources)
 
 
 def _row(job: Job, data: Any) -> Result:

@@ -1,7 +1,7 @@
 """Chooses a configuration for each job, in three rounds of ordinary jobs.
 
-Every configuration is checked and timed briefly. Those near the fastest are timed properly. The winner gets the full
-check with hazards, and if it fails that, the next one is tried.
+Every configuration is checked on one set of inputs, and timed briefly. Those near the fastest are timed properly.
+The winner gets the full check with hazards, and if it fails that, the next one is tried.
 """
 
 import contextlib
@@ -147,7 +147,7 @@ class _Race:
         entries = [(contest, config) for contest in contests for config in contest.space]
         for contest in contests:
             contest.times = {}
-        for contest, row in self._run(entries, hazards=False, **_BRIEF):
+        for contest, row in self._run(entries, screening=True, hazards=False, **_BRIEF):
             if row.time_us is None:
                 why = "is interpreted" if "interpreted" in row.flags else "gives the device no work"
                 raise Unsupported(f"{row.op} {why} here, so it gets no time to be tuned by; it can only be checked")
@@ -160,7 +160,7 @@ class _Race:
             times, left = contest.times or {}, self._left(contest)[:_MOST_FINALISTS]
             near = [each for each in left if times[hashable(each)] <= _NEAR_THE_FASTEST * times[hashable(left[0])]]
             entries += [(contest, config) for config in near if len(near) > 1]
-        finals = sorted(self._run(entries, hazards=False), key=lambda pair: pair[1].time_us or 0)
+        finals = sorted(self._run(entries, screening=True, hazards=False), key=lambda pair: pair[1].time_us or 0)
         for contest in contests:
             left = self._left(contest)
             fastest = (row.config for own, row in finals if own is contest and row.config in left)
@@ -191,13 +191,17 @@ class _Race:
                 self._trials.append(row)
                 contest.choice = None
 
-    def _run(self, entries: Sequence[tuple[_Contest, Config]], **settings: Any) -> list[tuple[_Contest, Result]]:
+    def _run(
+        self, entries: Sequence[tuple[_Contest, Config]], *, screening: bool = False, **settings: Any
+    ) -> list[tuple[_Contest, Result]]:
         """Runs configurations under other settings, and gives the rows of those that pass."""
         if not entries:
             return []
         log.info("trying {count:,} jobs of configurations", count=len(entries))
         jobs = [
-            evolve(each.job, config=config, settings=evolve(each.job.settings, save=False, **settings))
+            evolve(
+                each.job, config=config, screening=screening, settings=evolve(each.job.settings, save=False, **settings)
+            )
             for each, config in entries
         ]
         by_key: dict[Hashable, Result] = {}

@@ -21,6 +21,7 @@ from opbench.model.functions import KERNEL, REFERENCE, FunctionSpec
 from opbench.model.job import Job
 from opbench.model.source import FUNCTIONS_LOADER, Source, file_digest
 from opbench.model.values import Names
+from opbench.processes.child import start_server
 from opbench.sweep.points import Points
 from opbench.worker.catalogue import device_catalogue
 from opbench.worker.check import tensors
@@ -57,6 +58,7 @@ class Call:
 def planned(call: Call) -> Iterator[tuple[list[Job], str | None]]:
     """The call's jobs and the executor for them, which can run them within the block."""
     bundle = _bundle(call)
+    start_server()
     (points, dtype_keys), grid, modes = sweep_points(call.sweep), settings_grid(call.settings), modes_of(call.mode)
     found = payload.fingerprint_of(bundle)
     packages = {name.partition(".")[0] for name, module in found.modules.items() if payload.is_importable(module)}

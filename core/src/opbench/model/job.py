@@ -65,6 +65,7 @@ class Job:
         trusted: True for code that a sealed run holds no rule against: by default, the baseline and torch.
         floor_binds: False once a baseline has beaten the least time that the case's work allows, which shows that time
             wrong.
+        screening: True for a tuner's early rounds, in which a backend is checked only on the inputs that are timed.
         hazard_faults: The hazards that killed earlier workers of this run: by the backend's fault, or with `None` by
             the op's own code.
         hazard_outcomes: What the hazards have shown of its backend so far in this run.
@@ -91,6 +92,7 @@ class Job:
     unsupported: str | None = None
     trusted: bool = field(default=Factory(_is_baseline, takes_self=True), validator=_check_trust)
     floor_binds: bool = True
+    screening: bool = False
     hazard_faults: dict[str, Fault | None] = field(factory=dict)
     hazard_outcomes: dict[str, HazardOutcome] = field(factory=dict)
 

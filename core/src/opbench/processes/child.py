@@ -168,6 +168,11 @@ def python(module: str, function: str, *arguments: object) -> list[str]:
     return [sys.executable, "-c", code, *map(str, arguments)]
 
 
+def start_server() -> None:
+    """Has the fork server import torch from now on, for a caller that has other work before it needs a child."""
+    _server.start()
+
+
 def adopt_server(requests: socket.socket) -> None:
     """Lets a child start children from the server that it came from."""
     _server.adopt(requests)
@@ -228,6 +233,10 @@ class _Server:
 
     def adopt(self, requests: socket.socket) -> None:
         self._requests = requests
+
+    def start(self) -> None:
+        with self._lock:
+            self._current()
 
     def request_child(self, request: bytes, descriptors: list[int], *, may_ask: bool) -> None:
         with self._lock:

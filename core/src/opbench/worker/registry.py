@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from attrs import evolve, frozen
 
 from opbench import plugins
+from opbench.authoring.access import Access
 from opbench.authoring.case import Case
 from opbench.authoring.extensions import Dataset, Loader, Overlay
 from opbench.authoring.features import refusing_what_it_lacks
@@ -148,6 +149,12 @@ def installed_plugins() -> tuple[plugins.LoadedPlugin, ...]:
 def vendor_plugins() -> tuple[plugins.LoadedPlugin, ...]:
     """The vendors' packages."""
     return plugins.load_group("vendors", "implementations", "platforms")
+
+
+def declared_access(platform: str) -> list[Access]:
+    """What the vendors' packages say that processes need on a platform."""
+    offered = (each for plugin in plugins.load_group("vendors", "access") for each in plugin.supplied.get("access", ()))
+    return [access for access in offered if access.platform == platform]
 
 
 @functools.lru_cache(maxsize=32)

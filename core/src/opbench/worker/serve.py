@@ -4,6 +4,7 @@ import gc
 import os
 import pkgutil
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from opbench import plugins
 from opbench.authoring.case import Case
+from opbench.authoring.platform import Platform
 from opbench.errors import OpbenchError, describe
 from opbench.files.locks import LOCKS_VARIABLE
 from opbench.model.catalogue import Catalogue
@@ -29,7 +31,7 @@ from opbench.worker.job.failures import DeviceFault
 from opbench.worker.job.job_state import WorkerState
 from opbench.worker.job.local_runner import run_locally
 from opbench.worker.job.prepare import prepare
-from opbench.worker.registry import registry
+from opbench.worker.registry import declared_access, registry
 from opbench.worker.sealed.judge.precompile import precompile
 from opbench.worker.sealed.judge.sealed_runner import SealedRunner
 from opbench.worker.timing import calibration
@@ -88,12 +90,9 @@ class Requests:
         """The result of a plugin's `module:function`."""
         return pkgutil.resolve_name(function)(**arguments)
 
-    def activate(self, platform: str, device: str, probe: Any = None, *, one_core: bool = False) -> None:
+    def activate(self, platform: str, device: str, probe: Any = None, *, is_helper: bool = False) -> None:
         """Chooses the device for the requests below. With a `probe`, jobs make just the call that it watches."""
-        if one_core:
-            os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-            torch.set_num_threads(1)
-        active = discovery.activate(platform, device)
+        active = _activate_helper(platform, device) if is_helper else discovery.activate(platform, device)
         self._state = WorkerState(active, self._send, Claims(active, self._claim), probe and from_data(probe, Probe))
         self._sealed = SealedRunner(self._state)
 
@@ -154,3 +153,15 @@ class Requests:
             return hazard_key(job, self._state.platform)
         except Exception:  # The job's own row will say why.
             return None
+
+
+def _activate_helper(platform: str, device: str) -> Platform:
+    """A driver admits new processes one at a time, so meanwhile a helper does its compiler's slow start."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    torch.set_num_threads(1)
+    preloads = [pkgutil.resolve_name(access.preload) for access in declared_access(platform) if access.preload]
+    discovery.platforms()  # Imports are over before the thread begins its own.
+    with ThreadPoolExecutor(1) as thread:
+        for preload in preloads:
+            thread.submit(preload)
+        return discovery.activate(platform, device)

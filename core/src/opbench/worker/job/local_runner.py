@@ -13,7 +13,7 @@ from opbench.worker.job.case_runner import CaseRunner
 from opbench.worker.job.job_state import JobContext, WorkerState
 from opbench.worker.job.local_target import LocalTarget
 from opbench.worker.job.shared_inputs import SharedInputs
-from opbench.worker.job.steps import steps_for
+from opbench.worker.job.steps import SCREENING_STEPS, steps_for
 
 
 def run_locally(jobs: Sequence[Job], worker: WorkerState, folder: Path | None) -> None:
@@ -22,4 +22,5 @@ def run_locally(jobs: Sequence[Job], worker: WorkerState, folder: Path | None) -
     shared = SharedInputs(ArgumentRoles.of(context.op), worker.platform) if len(jobs) > 1 else None
     torch_compile.start_case(comparable_key(context.job))
     new_target = functools.partial(LocalTarget, shared=shared)
-    CaseRunner(context, dict(enumerate(jobs)), new_target, worker.report).run(steps_for(worker.probe))
+    steps = SCREENING_STEPS if all(job.screening for job in jobs) else steps_for(worker.probe)
+    CaseRunner(context, dict(enumerate(jobs)), new_target, worker.report).run(steps)

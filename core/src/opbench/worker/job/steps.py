@@ -132,6 +132,16 @@ STEPS: Sequence[Step] = (
 )
 
 
+def flag_no_hazards(case: CaseRunner) -> None:
+    """Says in each row that the check was not the full one."""
+    for job in case.jobs():
+        job.flags += ("no_hazards",)
+
+
+SCREENING_STEPS: Sequence[Step] = (build_between_guard_bands, check_timed_inputs, time_calls, flag_no_hazards)
+"""Enough to drop a tuner's losers. Its winner then gets `STEPS`."""
+
+
 def steps_for(probe: Probe | None) -> Sequence[Step]:
     """`STEPS`, or for a process that an outside tool watches, just the call that it is to see."""
 

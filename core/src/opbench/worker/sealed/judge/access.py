@@ -14,13 +14,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opbench import plugins
-from opbench.authoring.access import Access
 from opbench.authoring.platform import Platform
 from opbench.files.text import cache_dir
 from opbench.model.job import Job, Probe
 from opbench.model.source import INSTALL_FOLDERS, PLUGIN_LOADER, local_files
 from opbench.processes.child import CleanStart
-from opbench.worker.registry import installed_plugins, registry
+from opbench.worker.registry import declared_access, installed_plugins, registry
 from opbench.worker.sealed.protocol.confinement import Confinement
 
 PATHS_VARIABLE = "OPBENCH_SEALED_PATHS"
@@ -81,7 +80,7 @@ def own_code(job: Job) -> OwnCode:
 def confinement(code: OwnCode, platform: Platform, scratch: Path, probe: Probe | None) -> Confinement:
     """The files of a process that runs `code`."""
     own, hidden = _real(code.files), _real(code.hidden)
-    declared = _declared(platform)
+    declared = declared_access(platform.name)
     libraries = _libraries() | _matching(path for access in declared for path in access.readable)
     libraries |= _real(path for path in os.environ.get(PATHS_VARIABLE, "").split(os.pathsep) if path)
     # What is on a search path is a library only if it is not, or does not hold, a place where people work.
@@ -109,7 +108,7 @@ def confinement(code: OwnCode, platform: Platform, scratch: Path, probe: Probe |
 
 def clean_start(platform: Platform) -> CleanStart:
     """The variables that the platform's confined processes keep, and what their fork server does ahead."""
-    declared = _declared(platform)
+    declared = declared_access(platform.name)
     added = os.environ.get(NAMES_VARIABLE, "").replace(",", " ").split()
     names = (*_VARIABLES.split(), *_SEARCH_PATHS, *(name for access in declared for name in access.variables))
     return CleanStart(names, (_PRELOAD, *(access.preload for access in declared if access.preload)), tuple(added))
@@ -126,13 +125,6 @@ def private_variables(scratch: Path) -> dict[str, str]:
 def _is_unpacked(path: Path) -> bool:
     """Whether a path is, or lies in, an entry of our cache, such as the folder of a solution's sources."""
     return cache_dir("").resolve() in path.resolve().parents[1:]
-
-
-def _declared(platform: Platform) -> list[Access]:
-    offered = (
-        access for plugin in plugins.load_group("vendors", "access") for access in plugin.supplied.get("access", ())
-    )
-    return [access for access in offered if access.platform == platform.name]
 
 
 @functools.cache
