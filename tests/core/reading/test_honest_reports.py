@@ -93,6 +93,14 @@ def test_a_backend_that_fails_on_one_of_two_seeds_gets_no_star():
     assert ("torch *" in table.getvalue(), "flaky *" in table.getvalue()) == (True, False)
 
 
+@pytest.mark.parametrize(("backends", "lines"), [(2, 3), (5, 1)])
+def test_refusals_of_many_backends_are_counted_but_a_wrong_answer_is_always_shown(backends, lines):
+    rows = [row(backend=f"b{number}", limits={"gapped": "refused: no"}) for number in range(backends)]
+    opbench.print_table([*rows, row(limits={"nan": "wrong, where torch fails too"})], table := io.StringIO())
+    limits = [line for line in table.getvalue().splitlines() if line.startswith("limit ")]
+    assert (len(limits), "wrong" in limits[-1], "5 limits are" in table.getvalue()) == (lines, True, backends == 5)
+
+
 def test_limits_are_said_once_for_an_op_and_backend(tmp_path):
     limits = dict.fromkeys(("transposed", "gapped"), "refused: needs contiguous rows")
     rows = [row(backend="k", case={"rows": size}, limits=limits) for size in (1, 2, 3)]

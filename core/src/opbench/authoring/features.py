@@ -23,4 +23,5 @@ def refusing_what_it_lacks(op: Op, implementation: Implementation) -> Implementa
             raise Unsupported(f"does not implement {' or '.join(needed)}")
         return implementation.build(case)
 
-    return evolve(implementation, build=build) if lacking else implementation
+    supports = "; ".join(filter(None, [implementation.supports, f"lacks {', '.join(lacking)}"]))
+    return evolve(implementation, build=build, supports=supports) if lacking else implementation

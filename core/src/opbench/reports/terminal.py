@@ -24,6 +24,8 @@ from opbench.results.metrics import USUAL_METRICS
 _MOST_ROWS = 400
 _REASON_LINES = 30
 _LONGEST_LIMIT = 240
+_REFUSALS = ("refused", "declared")
+_MOST_REFUSING = 4
 _UNWRAPPED_WIDTH = 200
 _MARKS = {" *": " * is the fastest correct backend.", " =": " = is tied for the fastest, within noise."}
 
@@ -64,14 +66,27 @@ def _print_all(console: Console, results: Sequence[Result]) -> None:
         if len(results) > _MOST_ROWS:
             console.print(f"… and {len(results) - _MOST_ROWS:,} more rows; `opbench report` shows them all.\n")
         _print_reasons(console, results)
-    for (op, name, text), hazards in list(by_limit(results).items())[:_MOST_ROWS]:
-        console.print(one_line(f"limit {op} {name} ({', '.join(hazards)}): {text}", _LONGEST_LIMIT), soft_wrap=True)
+    _print_limits(console, results)
     for flag in dict.fromkeys(flag for row in results for flag in row.flags if flag in flags.FLAGS):
         console.print(f"{flag}: {flags.FLAGS[flag]}", style="dim", soft_wrap=True)
     counts = Counter(row.status for row in results)
     summary = ", ".join(f"{count:,} {status}" for status, count in counts.items())
     legend = "".join(meaning for mark, meaning in _MARKS.items() if mark in marks.values())
     console.print(f"{summary or 'no jobs'}{legend and f'.{legend}'}", soft_wrap=True)
+
+
+def _print_limits(console: Console, results: Sequence[Result]) -> None:
+    """The refusals of many backends are only counted, so that they bury neither the result nor a wrong answer."""
+    limits = by_limit(results)
+    refusals = [key for key in limits if key[2].startswith(_REFUSALS)]
+    counted = set(refusals) if len({key[:2] for key in refusals}) > _MOST_REFUSING else set()
+    for op, name, text in [key for key in limits if key not in counted][:_MOST_ROWS]:
+        line = f"limit {op} {name} ({', '.join(limits[op, name, text])}): {text}"
+        console.print(one_line(line, _LONGEST_LIMIT), soft_wrap=True)
+    if counted:
+        backends = ", ".join(dict.fromkeys(name for _, name, _ in refusals))
+        line = f"{len(counted):,} limits are hazards that a backend refuses; `opbench report` lists them: {backends}"
+        console.print(one_line(line, _LONGEST_LIMIT), style="dim", soft_wrap=True)
 
 
 def _print_matrix(console: Console, results: Sequence[Result]) -> None:

@@ -161,7 +161,7 @@ def opbench_implementations() -> Iterator[Implementation]:
             limits=_FLEX_LIMITS | {"nan_in_padding": "it multiplies hidden values by zero"},
             platforms="nvidia",
             by_default=False,
-            supports="when named; fwd, bwd; bf16, fp16, fp32; head_dim 16 to 256; masks to 2³¹ pairs; not empty",
+            supports="fwd, bwd; bf16, fp16, fp32; head_dim 16 to 256; masks to 2³¹ pairs; not empty",
         )
     yield Implementation(
         op="varlen_attention",

@@ -50,7 +50,9 @@ def opbench_implementations() -> Iterator[Implementation]:
     yield _backend("fused_add_rms_norm")
     yield _backend("softmax", limits=_masked_limit("negative_infinity", "cols"))
     yield _backend(
-        "rope", f"{_FLOATS}; shared angles; head_dim a multiple of 8, up to 512", prepare=_with_each_angle_once
+        "rope",
+        f"{_FLOATS}; shared angles; head_dim to 512; it and its rotated part multiples of 8",
+        prepare=_with_each_angle_once,
     )
     yield _backend("cross_entropy", limits=_masked_limit("masked_vocabulary", "vocab"))
     yield _backend(

@@ -79,14 +79,13 @@ def _show_dataset(ops: Sequence[opbench.OpInfo]) -> None:
 
 
 def _show_op(op: opbench.OpInfo) -> None:
-
     also = f" (also {', '.join(op.aliases)})" if op.aliases else ""
     echo(f"{op.name}{also}: {op.description}\n")
     parameters = []
     for name, default in op.params.items():
         notes = ["the axis, also set by seqlen"] * (name == op.axis)
         notes += [f"one of {', '.join(map(sdk.format_value, op.choices[name]))}"] if name in op.choices else []
-        shown = "derived" if default is None else sdk.format_value(default)
+        shown = "unset" if default is None else sdk.format_value(default)
         parameters.append((name, f"{shown}  ({'; '.join(notes)})" if notes else shown))
     _section("parameters", [*parameters, *([("dtype", ", ".join(op.dtypes))] if op.dtypes else [])])
     _section("modes", [(", ".join(op.modes), "")])
@@ -95,7 +94,8 @@ def _show_op(op: opbench.OpInfo) -> None:
     backends = []
     for backend in op.backends:
         notes = [f"on {', '.join(backend.platforms) or 'any platform'}", *filter(None, [backend.supports])]
-        backends.append((backend.name, "; ".join(notes + ["only when named"] * (not backend.by_default))))
+        notes += [backend.missing] if backend.missing else ["only when named"] * (not backend.by_default)
+        backends.append((backend.name, "; ".join(notes)))
     installed = {backend.name for backend in op.backends}
     absent = [(name, f"not installed: {hint}") for name, hint in op.install_hints.items() if name not in installed]
     _section("backends", backends + absent)
