@@ -1,6 +1,5 @@
 """What every Triton backend shares."""
 
-import warnings
 from typing import Any
 
 from opbench import Implementation
@@ -10,8 +9,6 @@ from opbench_triton.release import missing_triton
 
 def triton_backend(op: str, build: str, *, supports: str, **more: Any) -> Implementation:
     """A backend whose `build`, given as `module:function`, is imported on first use: Triton is slow to import."""
-    if is_interpreting_triton():  # NumPy remarks on overflow, and on lanes that are masked off; a GPU does not.
-        warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")
     return Implementation(
         op=op,
         backend="triton",

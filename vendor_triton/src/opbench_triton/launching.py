@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from triton.runtime import driver
 
-from opbench.sdk import is_interpreting_triton
+from opbench.sdk import interpret_triton, is_interpreting_triton
 
 _INTERPRETED = is_interpreting_triton()
+if _INTERPRETED:
+    interpret_triton()
 _loaded: dict[Hashable, Any] = {}
 
 

@@ -1,10 +1,12 @@
 """Triton's interpreter, in which a CPU can check a kernel but not time it."""
 
 import contextlib
+import functools
 import importlib
 import os
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 INTERPRETER_VARIABLE = "TRITON_INTERPRET"
 
@@ -34,3 +36,17 @@ def interpret_triton() -> None:
     warnings.filterwarnings("ignore", category=RuntimeWarning, module=r"triton\.runtime\.interpreter")
     autotuner = importlib.import_module("triton.runtime.autotuner").Autotuner
     autotuner.do_bench = staticmethod(lambda _call, quantiles: [0.0] * len(quantiles))
+    _allow_loops()
+
+
+@functools.cache
+def _allow_loops() -> None:
+    """Before 3.7 the interpreter takes `int` of a one-element array for a loop's bound, which NumPy 2.4 refuses."""
+    interpreter: Any = importlib.import_module("triton.runtime.interpreter")
+    patch = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor: Any, *scope: Any) -> None:
+        patch(tensor, *scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_index_too
