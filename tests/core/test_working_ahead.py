@@ -63,7 +63,7 @@ def compiled(name):
 def compiles_each_layout(x):
     started = time.monotonic()
     if not (cached := HERE / f"{x.shape}{x.stride()}.built").exists():
-        time.sleep(0.8)
+        time.sleep(1.1)
         cached.touch()
         note(f"compile {cached.name}", started)
     return 2 * x + (len(x) == 1)

@@ -9,7 +9,7 @@ EXAMPLES = Path(__file__).parents[2] / "docs/examples/candidates"
 
 def solved(cli, *flags):
     outcome = cli("eval", EXAMPLES, *flags, "--out", "scores")
-    assert outcome.code == 0, outcome.stderr
+    assert outcome.code == 0, outcome.stdout + outcome.stderr
     rows = [row for row in opbench.load("scores") if row.candidate]
     assert [(row.candidate, row.case, row.reason) for row in rows if not row.correct] == []
     return {row.op for row in rows}
@@ -22,5 +22,7 @@ def test_one_example_of_each_source_passes_in_the_interpreter(cli):
 
 
 @pytest.mark.gpu
-def test_every_example_passes_on_a_gpu(cli):
-    assert len(solved(cli)) == len(list(EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("source", sorted({file.stem.partition("__")[0] for file in EXAMPLES.glob("*.py")}))
+def test_every_example_passes_on_a_gpu(cli, source):
+    ops = {file.stem.replace("__", "::", 1) for file in EXAMPLES.glob(f"{source}__*.py")}
+    assert solved(cli, "--op", ",".join(ops)) == ops

@@ -144,7 +144,7 @@ def test_a_pass_without_some_cases_says_so(cli, tmp_path):
     outcome = cli("score", store(tmp_path / "run", "a", without_truth("error")), "--json")
     (verdict,) = outcome.json["runs"][0]["operators"][0]["candidates"]
     assert (outcome.code, verdict["status"], verdict["cases"], verdict["ungraded_cases"]) == (0, "passed", 1, 1)
-    assert "1 candidates passed without the cases" in outcome.stderr
+    assert "1 candidate passed without the cases" in outcome.stderr
 
 
 def test_an_interrupted_evaluation_has_no_verdict(cli, tmp_path):

@@ -179,7 +179,7 @@ def test_many_ops_have_a_matrix_that_filters_by_verdict(browser, tmp_path):
         assert column(matrix, "op").all_inner_texts() == ["timed"]
         matrix.get_by_label("Filter").fill("")
         column(matrix, "op").last.scroll_into_view_if_needed()
-        expect(matrix.get_by_role("button", name="bf16")).to_be_in_viewport()
+        expect(matrix.get_by_role("button", name="bf16", exact=True)).to_be_in_viewport()
         page.set_viewport_size(PHONE["viewport"])
         assert is_within_window(matrix.locator("td"))
 

@@ -104,6 +104,7 @@ from .reports.overview import overviews as overviews, remarks as remarks
 from .reports.steps import step_tables as step_tables
 from .reports.table import Table as Table, escape_markdown as escape_markdown
 from .reports.text import (
+    count_of as count_of,
     format_time as format_time,
     one_line as one_line,
 )

@@ -28,7 +28,8 @@ from opbench.processes.child import Died
 _REFERENCE_GRACE_SECONDS = 20
 """The op's own code gets this much beyond `timeout`, which is meant for backends."""
 
-_COMPILING_SECONDS = 0.4
+_COMPILING_SECONDS = 1
+"""A compiler that only finds its cache takes less, and then nobody could help it."""
 
 
 class Stopped(Exception):

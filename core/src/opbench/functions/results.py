@@ -77,6 +77,8 @@ def require_correct(rows: Sequence[Result]) -> None:
 
 def advice(row: Result) -> list[str]:
     """What to do about a failed row, if anything can be said."""
+    if row.hazard == "smaller":  # An ordinary call, so no limit is to be suggested.
+        return []
     if row.hazard:
         return [f"  If it need not take such inputs, raise for them, or pass limits={{{row.hazard!r}: 'why'}}."]
     if row.reason_code == "changed_argument":

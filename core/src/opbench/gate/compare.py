@@ -21,6 +21,7 @@ from opbench.results import baselines, filters, select
 DEFAULT_THRESHOLD = 0.03
 CI_ROUNDS = 5
 
+_PROGRAM = "<the program that called opbench.check>"
 _MOST_ROUNDS_ADVISED = 40
 
 
@@ -95,6 +96,8 @@ def _thresholds(default: float, by_op: Mapping[str, float], ops: set[str]) -> di
 
 def _way_to_repeat(baseline: PathLike, runs: Sequence[Run]) -> str:
     """`run --like` knows installed ops, and those of stored jobs. A plugin's command may have made others."""
+    if any(source.payload for run in runs for job in baselines.planned_jobs(run) for source in job.sources):
+        return _PROGRAM
     commands = [(run.info.command or "").split() for run in runs if not baselines.planned_jobs(run)]
     if commands and all(words[:1] == ["opbench"] and {"run", "import"}.isdisjoint(words[1:3]) for words in commands):
         return "<the command that made the baseline's rows>"
@@ -114,7 +117,8 @@ def _advice(comparison: Comparison, repeat: str) -> str | None:
     rounds = min(max(CI_ROUNDS, *map(_rounds_needed, open_)), _MOST_ROUNDS_ADVISED)
     return (
         f"To get an answer, measure on an idle device with more rounds: {repeat} "
-        f"--set rounds={rounds}. If the interval stays wide, make the baseline anew with as many. "
+        f"{'with' if repeat == _PROGRAM else '--set'} rounds={rounds}. "
+        "If the interval stays wide, make the baseline anew with as many. "
         "If it is narrow, the change is about as large as the threshold."
     )
 

@@ -16,7 +16,7 @@ class Hazard(NamedTuple):
 
 
 HAZARDS = {
-    "smaller": Hazard("size", "on a smaller case"),
+    "smaller": Hazard("size", "on a small case"),
     "transposed": Hazard("layout", "on transposed inputs"),
     "gapped": Hazard("layout", "on inputs with gaps between their rows or elements"),
     "broadcast": Hazard("layout", "on an input whose rows are one row, broadcast"),

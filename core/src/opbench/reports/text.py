@@ -16,3 +16,8 @@ def one_line(text: str, longest: int | None = None) -> str:
     """Printable text with single spaces for all its white space, cut with `…` after `longest` characters."""
     line = " ".join(printable(text).split())
     return line if longest is None or len(line) <= longest else f"{line[:longest]}…"
+
+
+def count_of(count: int, noun: str) -> str:
+    """Such as `1 row` or `2,048 rows`, for a noun whose plural adds an s."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

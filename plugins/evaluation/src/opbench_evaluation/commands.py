@@ -68,13 +68,15 @@ def show(runs: Sequence[Scores], *, as_json: bool) -> int:
     }
     for cases, partly in lacking.items():
         if partly:
-            message = "{count:,} candidates passed without {cases}; the first is {file}"
-            sdk.log.warning(message, count=len(partly), cases=cases, file=sdk.one_line(partly[0].file))
+            message = "{count} passed without {cases}; the first is {file}"
+            sdk.log.warning(
+                message, count=sdk.count_of(len(partly), "candidate"), cases=cases, file=sdk.one_line(partly[0].file)
+            )
     if unjudged := [verdict for run in runs for verdict in run.unjudged]:
         first = sdk.one_line(f"{unjudged[0].file}: {unjudged[0].reason}")
         sdk.log.warning(
-            "{count:,} candidates have no verdict, and count as failed; the first is {first}",
-            count=len(unjudged),
+            "{count} got no verdict, which counts as failing; the first is {first}",
+            count=sdk.count_of(len(unjudged), "candidate"),
             first=first,
         )
         return _NO_VERDICT

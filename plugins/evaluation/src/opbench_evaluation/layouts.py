@@ -142,13 +142,14 @@ def _problem_op(task_set: TaskSet, level: int, number: int) -> OpInfo | None:
 def _explain_strays(root: Path, strays: list[Path], task_set: TaskSet, *, anything_found: bool) -> None:
     if not task_set.problems and any(_SAMPLE.fullmatch(path.stem) for path in strays):
         raise BadInput(f"{root} holds KernelBench solutions: give the folder of their problems with --problems")
-    if strays and not anything_found:
+    if strays:
         unknown = BadInput.unknown("op", strays[0].stem, (op.name for op in task_set.catalogue.ops))
-        raise BadInput(f"no file in {root} is named after an op: {unknown}")
+        if not anything_found:
+            raise BadInput(f"no file in {root} is named after an op: {unknown}")
+        files = _listed(root, strays)
+        log.warning("left out, since no op has such a name: {files}; {advice}", files=files, advice=unknown.advice)
     if not anything_found:
         raise BadInput(f"there is no candidate in {root}: they are named like round_0/aten::add.py or aten__add.py")
-    if strays:
-        log.warning("left out, since no op has such a name: {files}", files=_listed(root, strays))
 
 
 def _listed(root: Path, paths: list[Path]) -> str:

@@ -167,7 +167,8 @@ def _failures(name: str, run: Scores, longest_reason: int, most: int | None) -> 
 
 
 def _reason(verdict: CandidateVerdict, longest: int) -> str:
-    return one_line(f"held-out case: {verdict.reason}" if verdict.held_out else verdict.reason or "", longest)
+    reason = (verdict.reason or "").partition("\nTo repeat it: ")[0]  # A command that is cut short is of no use.
+    return one_line(f"held-out case: {reason}" if verdict.held_out else reason, longest)
 
 
 def _pass_at_k(lines: Sequence[tuple[str, str, Summary]]) -> Table:

@@ -40,7 +40,8 @@ class Trial:
     def verdict(self) -> str:
         """Why choices that do not help are left out."""
         times = f"{format_time(self.after.median_us)} with it, and {format_time(self.before.median_us)} without"
-        return f"the step is {'slower' if self.saved_us < 0 else 'within noise'} by the clock: {times}"
+        is_slower = (self.after.ci_low_us or 0) > (self.before.ci_high_us or float("inf"))
+        return f"the step is {'slower' if is_slower else 'within noise'} by the clock: {times}"
 
 
 class Proof:

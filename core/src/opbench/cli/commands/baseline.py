@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 import opbench
+from opbench import sdk
 from opbench.cli.help import shown_in_help
 from opbench.cli.options import PATH, baseline_dir_option, filter_option, report_dir_option
 from opbench.cli.streams import echo
@@ -43,4 +44,4 @@ def command(
     if not file or (out and baseline_dir):
         raise BadInput("say where the baseline goes, with either --out FILE or --baseline-dir DIR")
     rows = opbench.write_baseline([*folders, *report_dirs], file, only=only)
-    echo(f"wrote a baseline of {len(rows):,} rows to {baseline_file(file)}")
+    echo(f"wrote a baseline of {sdk.count_of(len(rows), 'row')} to {baseline_file(file)}")

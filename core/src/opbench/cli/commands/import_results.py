@@ -27,5 +27,7 @@ def command(path: Path, out: Path, importer: str | None, keys: dict[str, list[An
 
     results = sdk.import_results(path, out, importer=importer, keys=keys)
     failed = sum(row.status != "ok" for row in results)
-    summary = f"imported {len(results):,} rows into {out}" + (f"; {failed:,} are not ok" if failed else "")
+    summary = f"imported {sdk.count_of(len(results), 'row')} into {out}" + (
+        f"; {failed:,} are not ok" if failed else ""
+    )
     echo(flat_json(results) if as_json else summary)

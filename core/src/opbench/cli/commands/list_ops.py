@@ -75,7 +75,7 @@ def _show_dataset(ops: Sequence[opbench.OpInfo]) -> None:
         for op in ops
     ]
     echo(sdk.Table(("op", "modes", "dtypes", "backends"), lines).text())
-    echo(f"{len(ops):,} ops")
+    echo(sdk.count_of(len(ops), "op"))
 
 
 def _show_op(op: opbench.OpInfo) -> None:

@@ -52,6 +52,7 @@ def _vendor(name: str, out: Path | None) -> None:
         raise BadInput(f"there is already a platform or backend called {name}; choose another name")
     _write("vendor", name, f"opbench_vendor_{name}", out)
     echo(f"  opbench run --dataset opinfo --device {name} --set check_only=true")
+    echo(f"Without the chip, set OPBENCH_SIMULATE_{name.upper()}=1 to let the host stand in.")
 
 
 def _checked(typed: str) -> str:

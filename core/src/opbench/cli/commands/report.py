@@ -66,5 +66,5 @@ def command(
         if table.rows:
             echo(table.text() + "\n")
     failed = sum(row.failed for row in merged)
-    counts = f"{len(merged):,} rows" + (f", {failed:,} of them failures," if failed else "")
+    counts = sdk.count_of(len(merged), "row") + (f", {failed:,} of them failures," if failed else "")
     echo(f"wrote {counts} as {', '.join(chosen)} to {out}")

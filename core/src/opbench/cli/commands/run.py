@@ -157,4 +157,4 @@ def _list(jobs: list[opbench.Job], as_json: bool) -> None:
     for job in jobs[:_MOST_JOBS_LISTED]:
         obstacle = f"  (unsupported: {job.unsupported})" if job.unsupported else ""
         echo(f"{job.op} {job.mode} {job.backend}  {sdk.format_case(job.case)}{obstacle}")
-    echo(f"{len(jobs):,} jobs" + ("; --json lists them all" if len(jobs) > _MOST_JOBS_LISTED else ""))
+    echo(sdk.count_of(len(jobs), "job") + ("; --json lists them all" if len(jobs) > _MOST_JOBS_LISTED else ""))

@@ -69,9 +69,9 @@ const resultColumns = [
   flagsColumn,
   ...measures.toSorted((a, b) => Boolean(a.rate) - Boolean(b.rate) || Boolean(b.share) - Boolean(a.share)).map(measureColumn),
   { title: "error", hint: "The largest relative error", figure: true, format: formats.error, of: (row) => row.error },
-  { title: "tier error", figure: true, format: formats.error, of: (row) => row.tierError },
+  { title: "tier error", hint: "What quantisation or sparsity changes, relative to the dense result", figure: true, format: formats.error, of: (row) => row.tierError },
 ];
 
-function rowTable(naming, some, others = resultColumns) {
-  return table([...naming, ...others], some, { open: rowDetails, rowsOf: (row) => [row] });
+function rowTable(naming, some, others = resultColumns, plain = false) {
+  return table([...naming, ...others], some, { open: rowDetails, rowsOf: (row) => [row], plain });
 }

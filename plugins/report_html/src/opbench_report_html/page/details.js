@@ -103,7 +103,7 @@ function checkBlock(row, { check, lacking, published }) {
     ["weakened by", content.texts[lacking]],
     ["absolute error", errors(check.max_abs_error, check.mean_abs_error)],
     ["relative error", errors(check.max_rel_error, check.mean_rel_error)],
-    ["tier error", said(row.tierError, formats.error)],
+    ["tier error", said(row.tierError, (error) => `${formats.error(error)} from the dense result, which the check does not count`)],
     ["note", check.note],
     ["published rule", content.texts[published]],
   ]);

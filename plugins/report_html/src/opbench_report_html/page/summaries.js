@@ -26,7 +26,7 @@ function summaryTable() {
   const open = (each) => {
     const others = each.rows.filter((row) => row !== each.fastest);
     if (!each.fastest) return openRows(others);
-    return [others.length > 0 && [element("h4", {}, "The other rows of this case"), rowTable([backendColumn], others)], element("h4", {}, backendLabel(each.fastest.backend)), rowDetails(each.fastest)];
+    return [rowDetails(each.fastest), others.length > 0 && [element("h4", {}, "The other rows of this case"), rowTable([backendColumn], others, resultColumns, true)]];
   };
   const rowsOf = (each) => (each.fastest ? each.leaders : each.rows);
   return table(columns, standings.toSorted((a, b) => !a.fastest - !b.fastest), { pageSize: 15, open, rowsOf });

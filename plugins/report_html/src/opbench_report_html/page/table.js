@@ -7,6 +7,7 @@
 // `open(item)` gives what a line opens to, and `rowsOf(item)` the rows by which the filter also finds it.
 
 const FILTER_FROM_ROWS = 2;
+const NAMING_CELLS = 3;
 const MOST_COLUMNS_PRINTED_WHOLE = 16;
 
 function table(allColumns, items, { pageSize = 25, open = null, rowsOf = () => [], plain = false } = {}) {
@@ -74,7 +75,8 @@ function table(allColumns, items, { pageSize = 25, open = null, rowsOf = () => [
       return cell;
     });
     if (!open) return [element("tr", {}, cells)];
-    const opener = element("td", { className: "opener" }, element("button", { ariaLabel: "Details", ariaExpanded: String(opened.has(item)) }));
+    const name = cells.slice(0, NAMING_CELLS).map((cell) => cell.textContent).join(" ");
+    const opener = element("td", { className: "opener" }, element("button", { ariaLabel: `Details of ${name}`, ariaExpanded: String(opened.has(item)) }));
     const line = element("tr", { className: "opens" }, opener, cells);
     // Dragging over a line selects its text, and does not open it.
     line.onclick = (event) => (event.target.closest("button") || getSelection().isCollapsed) && toggle(item, line);
