@@ -16,7 +16,7 @@ NAMES = [
 def test_torch_passes_every_small_case():
     keys = {"check_only": True, "hazards": False}
     rows = opbench.run(dataset="xpu_perf", preset=["smoke", "odd"], device="cpu", keys=keys)
-    assert {row.op for row in rows} == set(NAMES)
+    assert {row.op for row in rows} == {*NAMES, "xpu_perf::quant_attention"}
     assert [(row.op, row.case, row.reason) for row in rows if not row.correct] == []
 
 

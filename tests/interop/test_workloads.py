@@ -4,7 +4,12 @@ import pytest
 
 import opbench
 
-ATTENTION = {"arg_type": "llm", "attn_mode": "decode", "dtype": "bfloat16", "cache_dtype": ["bfloat16", "int8"]}
+ATTENTION = {
+    "arg_type": "llm",
+    "attn_mode": "decode",
+    "dtype": "bfloat16",
+    "cache_dtype": ["bfloat16", "int8", "float16"],
+}
 ATTENTION |= {"q_head_num.kv_head_num": [[8, 2]], "head_dim": 64, "batch_size": 2, "cache_len": 100, "q_len": 4}
 FILES = {
     "gemm.json": {
@@ -47,7 +52,23 @@ def test_a_folder_of_xpu_perf_workloads_runs_as_it_is(write, tmp_path, caplog):
     assert [(each["rows"], each["cols"]) for each in cases["rms_norm"]] == [(3, 5)]
     (attention,) = cases["flash_attention"]
     assert attention.items() >= {"num_heads": 8, "num_kv_heads": 2, "kv_len": 104, "causal": "bottom_right"}.items()
+    (quantised,) = cases["xpu_perf::quant_attention"]
+    assert quantised.items() >= {"kv_len": 104, "causal": "bottom_right", "cache_dtype": "int8"}.items()
     assert all(f"since they have {what}" in caplog.text for what in ("add_residual", "a cache_dtype", "a length for"))
+
+
+def test_quantised_cases_reach_their_tiers_and_no_others_are_added(write):
+    attention = ATTENTION | {"dtype": "int8", "cache_dtype": "int8", "dst_dtype": "bfloat16"}
+    operands = [["int8", "int4", "int8"], ["float8"] * 3, ["mxfloat4"] * 3]
+    product = EXPERTS | {"arg_type": "llm", "new_hidden_size": 16, "dtype.w_dtype.compute_dtype": operands}
+    path = write("ops.json", json.dumps({"flash_attention": [attention], "moe_quant_group_gemm": [product]}))
+    cases = [job.case for job in opbench.plan(suite=path, backend="torch", device="cpu")]
+    assert [case.get("quant_algo") or case["compute_dtype"] for case in cases] == [
+        "W4A8",
+        "W8A8_FP8",
+        "W4A4_MXFP4",
+        "int8",
+    ]
 
 
 def test_a_workload_with_nothing_to_run_is_an_error(write):
@@ -104,7 +125,7 @@ def test_its_names_and_keys_reach_our_ops(write):
         assert (job.op, {key: job.case[key] for key in case}) == (op, case)
     assert [what.removeprefix(f"{path}: ") for what in left_out] == [
         "1 cases of scatter are left out, since they have a dst_batch_size other than their src_batch_size",
-        "1 cases of quant_matmul are left out, since they have operands of int4 and int8",
+        "1 cases of quant_matmul are left out, since they have operands of int8 by int4",
         "all_reduce is left out, since opbench has no such op",
     ]
 

@@ -5,9 +5,11 @@ import opbench
 from opbench import Case
 from opbench.sdk import relative_distance
 from opbench_ops_matmul import grouped, products
+from opbench_ops_matmul.tiers import Operand
 from support.running import run_here
 
 TIERS = grouped.OP.choices["quant_algo"]
+OPTIONAL_TIERS = ("W8A8_FP8", "W4A8", "W4A4_MXFP4")
 SHAPE = {"num_tokens": 50, "hidden_size": 96, "moe_inter": 40, "experts": 6, "top_k": 2}
 
 
@@ -19,14 +21,23 @@ def group_sizes(case):
     return grouped.OP.inputs(case)["offsets"].diff(prepend=torch.zeros(1, dtype=torch.int32))
 
 
-def test_the_torch_backend_is_right_on_odd_shapes_in_every_tier():
-    rows = opbench.run("gmm", preset="odd", backend="torch", device="cpu", keys={"quant": TIERS, "check_only": True})
+def test_the_torch_backend_is_right_on_odd_shapes():
+    keys = {"quant": [tier for tier in TIERS if tier not in OPTIONAL_TIERS], "check_only": True}
+    rows = opbench.run("gmm", preset="odd", backend="torch", device="cpu", keys=keys)
     assert [(row.case, row.reason) for row in rows if not row.correct] == []
     assert {row.resolved_backend for row in rows} == {
         "torch (loop over experts)",
         "torch (mxfp8 emulated)",
         "torch (fp8 emulated)",
     }
+
+
+@pytest.mark.parametrize("tier", OPTIONAL_TIERS)
+@pytest.mark.parametrize("odd", [{"num_tokens": 0}, {"hidden_size": 0}, {"moe_inter": 0}, {"hidden_size": 33}])
+def test_an_optional_tier_is_a_feature_that_torch_has(tier, odd):
+    case = {**SHAPE, **odd, "quant_algo": tier}
+    assert [name for name, is_needed in grouped.OP.features.items() if is_needed(case_of(**case))] == [tier]
+    assert run_here("grouped_matmul", {"torch": None}, case=case, check_only=True)["torch"].correct
 
 
 def test_the_truth_multiplies_each_row_by_its_own_expert():
@@ -54,7 +65,15 @@ def test_routing_is_seeded_and_as_named():
 
 
 @pytest.mark.parametrize(
-    ("tier", "row_bytes", "column_bytes"), [("NO_QUANT", 192, 192), ("W8A8_DYNAMIC", 192, 100), ("W8A8_MXFP8", 99, 99)]
+    ("tier", "row_bytes", "column_bytes"),
+    [
+        ("NO_QUANT", 192, 192),
+        ("W8A8_DYNAMIC", 192, 100),
+        ("W8A8_MXFP8", 99, 99),
+        ("W8A8_FP8", 100, 100),
+        ("W4A8", 100, 52),
+        ("W4A4_MXFP4", 51, 51),
+    ],
 )
 def test_only_the_weights_of_experts_with_a_row_count(tier, row_bytes, column_bytes):
     case = case_of(num_tokens=1, experts=30, top_k=3, quant_algo=tier)
@@ -74,6 +93,13 @@ def test_quant_error_is_the_distance_from_the_unquantised_product(tier):
 def test_the_dynamic_tier_gets_unquantised_activations():
     inputs = grouped.OP.inputs(case_of(quant_algo="W8A8_DYNAMIC"))
     assert (inputs["x"].dtype, inputs["weight"].dtype, "x_scale" in inputs) == (torch.bfloat16, torch.int8, False)
+
+
+def test_int4_weights_are_signed_and_the_first_of_a_pair_is_in_the_low_bits():
+    rows = torch.tensor([[-14.0, 2.2, 5.8]])
+    operand = Operand.in_int4(rows)
+    assert operand.values.tolist() == [[0x19, 0x03]]
+    torch.testing.assert_close(operand.dequantized(torch.float32, 3), torch.tensor([[-14.0, 2, 6]]))
 
 
 def one_row_early(offsets, **others):

@@ -12,12 +12,10 @@ Keys = dict[str, Any]
 
 _QUANT_ALGOS = {"int8": "W8A8", "float8": "W8A8_FP8", "mxfloat8": "W8A8_MXFP8", "mxfloat4": "W4A4_MXFP4"}
 _QUANT_ALGOS |= {"float8_e4m3": "W8A8_FP8", "mxfloat8_e4m3": "W8A8_MXFP8", "mxfloat4_e2m1": "W4A4_MXFP4"}
-_GROUPED_ALGOS = {
-    "bfloat16": "NO_QUANT",
-    "int8": "W8A8_DYNAMIC",
-    "mxfloat8": "W8A8_MXFP8",
-    "mxfloat8_e4m3": "W8A8_MXFP8",
-}
+_GROUPED_ALGOS = _QUANT_ALGOS | {"bfloat16": "NO_QUANT", "int8": "W8A8_DYNAMIC", "int8 by int4": "W4A8"}
+_CACHE_FORMATS = (("bf16", "int8"), ("bf16", "fp8"), ("bf16", "mxfp8"), ("int8", "int8"))
+"""The dtypes of Q and of the cache that `QUANT_ATTENTION` has."""
+QUANT_ATTENTION = "xpu_perf::quant_attention"
 _MOE_DEFAULTS = {"ep_rank": 0, "sp_rank": 0, "res_scale": 1}
 
 
@@ -63,15 +61,18 @@ def _gating_product(case: Keys) -> Keys:
 
 
 def _quantized_product(case: Keys, algos: Mapping[str, str] = _QUANT_ALGOS) -> Keys:
-    operands = sorted({str(case.pop(name, "int8")).lower() for name in ("dtype", "w_dtype", "compute_dtype")})
-    if len(operands) > 1 or operands[0] not in algos:
-        raise NoCounterpart(f"operands of {' and '.join(operands)}")
+    rows, weight, computed = (str(case.pop(name, "int8")).lower() for name in ("dtype", "w_dtype", "compute_dtype"))
+    operands = rows if rows == weight else f"{rows} by {weight}"
+    if operands not in algos:
+        raise NoCounterpart(f"operands of {operands}")
+    if computed != rows:
+        raise NoCounterpart("a compute_dtype other than their dtype")
     for name in ("has_bias", "transpose_o"):
         if switch(name, case.pop(name, False)):
             raise NoCounterpart(name)
     if dtype_name(case.pop("dst_dtype", "bf16")) != "bf16":
         raise NoCounterpart("a dst_dtype other than bfloat16")
-    return {**case, "dtype": "bf16", "quant_algo": algos[operands[0]]}
+    return {**case, "dtype": "bf16", "quant_algo": algos[operands]}
 
 
 def _routed(case: Keys) -> Keys:
@@ -126,6 +127,16 @@ def _cache_write(case: Keys) -> Keys:
     block_size = integer("block_size", case.pop("block_size", 0), least=0) or length
     sizes = {"batch_size": batch, "q_len": new, "kv_len": length, "block_size": block_size}
     return {**case, **sizes, "int8_cache": cache_dtype == "int8"}
+
+
+def quant_attention(given: Mapping[str, Any]) -> Keys | None:
+    """A case of `flash_attention` in the keys of `QUANT_ATTENTION`, or `None` if its dtypes are not that op's."""
+    case = dict(given)
+    query, cache, result = (dtype_name(case.pop(name, "bf16")) for name in ("dtype", "cache_dtype", "dst_dtype"))
+    products = {dtype_name(case.pop(name, query)) for name in ("qk_compute_dtype", "pv_compute_dtype")}
+    if (query, cache) not in _CACHE_FORMATS or products != {query} or result != "bf16":
+        return None
+    return case | {"cache_dtype": cache, "compute_dtype": query}
 
 
 COUNTERPARTS: dict[str, tuple[str, Callable[[Keys], Keys]]] = {

@@ -1,18 +1,20 @@
 """xpu-perf's workload files, where they say things in a way that no alias of a key can cover."""
 
+import functools
 import itertools
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from opbench import BadInput, Unsupported
 from opbench.sdk import as_bad_input, dtype_name, read_csv, read_number, switch
-from opbench_interop.counterparts import COUNTERPARTS, Keys, NoCounterpart, take_size
+from opbench_interop.counterparts import COUNTERPARTS, QUANT_ATTENTION, Keys, NoCounterpart, quant_attention, take_size
 
 _MARK = "arg_type"
+_ATTENTION = "flash_attention"
 _OP_COLUMN = "task_name"
 _OTHER_DTYPES = ("dst_dtype", "cache_dtype", "qk_compute_dtype", "pv_compute_dtype")
 _QUANTISED_ATTENTION = ("fp8", "mxfp8", "mxfp4")
@@ -20,6 +22,12 @@ _SCORE_ROWS = ("batch_size", "head_num", "q_seq_len")
 _TRANSLATED = {*_OTHER_DTYPES, "add_residual", "kv_seq_len"}
 _FORMATTED_NUMBER = re.compile(r"\d+([.,\s]\d+)+")
 _MOST_CASES = 100_000
+
+
+class _Quantised(NamedTuple):
+    """A case of attention that belongs to `QUANT_ATTENTION`."""
+
+    keys: Keys
 
 
 def read_csv_workload(path: Path) -> dict[str, list[dict[str, str]]]:
@@ -44,7 +52,14 @@ def translated(ops: Mapping[str, Any], _path: Path) -> dict[str, Any]:
     for op, given in ops.items():
         if isinstance(given, list):
             cases = (case for template in given for case in _cases(template, _axes_to_translate(template)))
-            plain[op] = _converted(op, cases, lambda case: _plain(case) if _is_theirs(case) else case)
+            plain[op] = _converted(op, cases, functools.partial(_plain_if_theirs, op))
+    attention = plain[_ATTENTION] if isinstance(plain.get(_ATTENTION), list) else []
+    if moved := [case.keys for case in attention if isinstance(case, _Quantised)]:
+        own = plain.get(QUANT_ATTENTION, [])
+        plain[QUANT_ATTENTION] = [*(own if isinstance(own, list) else [own]), *moved]
+        plain[_ATTENTION] = [case for case in attention if not isinstance(case, _Quantised)]
+        if not plain[_ATTENTION]:  # An op without templates would run its default cases.
+            del plain[_ATTENTION]
     return plain
 
 
@@ -119,6 +134,15 @@ def _axis(key: str, given: Any) -> list[dict[str, Any]]:
     if any(not isinstance(point, list) or len(point) != len(names) for point in points):
         raise BadInput(f"{key} takes lists of {len(names)} values")
     return [dict(zip(names, point, strict=True)) for point in points]
+
+
+def _plain_if_theirs(op: str, case: Any) -> Any:
+    if not _is_theirs(case):
+        return case
+    if op == _ATTENTION and "cache_dtype" in case and "batch" not in str(case[_MARK]):
+        keys = quant_attention({name: value for name, value in case.items() if name != _MARK})
+        return _Quantised(keys) if keys else _plain(case)
+    return _plain(case)
 
 
 def _plain(given: Mapping[str, Any]) -> dict[str, Any]:

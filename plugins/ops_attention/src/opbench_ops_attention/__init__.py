@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from torch.nn.attention import SDPBackend
 
 from opbench import Case, Implementation, Op, hookimpl
-from opbench_ops_attention import cases, flex, hazards, paged, reference, sdpa, truth, varlen
+from opbench_ops_attention import cases, flex, hazards, paged, quantised_cache, reference, sdpa, truth, varlen
 from opbench_ops_attention.fused import Fused
 from opbench_ops_attention.matches import MATCHES
 from opbench_ops_attention.operands import QUANTISED, inputs
@@ -14,15 +14,6 @@ from opbench_ops_attention.work_counts import work
 
 __all__ = ["Fused"]
 
-_CAUSAL = (False, True, "bottom_right")
-_OTHER_TOOLS_KEYS = {
-    "batch": "batch_size",
-    "heads": "num_heads",
-    "q_head_num": "num_heads",
-    "kv_head_num": "num_kv_heads",
-    "query_len": "q_len",
-    "is_causal": "causal",
-}
 _TRITON_HINT = {"triton": "install opbench with its `cuda` extra, or `pip install ./vendor_triton` in a checkout"}
 _FLOATS = ("bf16", "fp16", "fp32")
 _FEATURES: dict[str, Callable[[Case], object]] = {
@@ -55,14 +46,14 @@ def opbench_ops() -> Iterator[Op]:
         aliases="fa",
         description="softmax(QKᵀ/√D)V, with grouped heads, a sliding window, and causal, padding or explicit masks.",
         params={**cases.SHAPE, "causal": False, "mask": "none", "cache_len": None, **cases.OPTIONS},
-        choices={"causal": _CAUSAL, "mask": ("none", "key_prefix", "causal_valid", "explicit")},
+        choices={"causal": cases.CAUSAL, "mask": ("none", "key_prefix", "causal_valid", "explicit")},
         added_params=("cache_len", *cases.OPTIONS),
         features=_FEATURES,
         variants=("dtype", "causal", "mask", "window"),
         differentiable=("q", "k", "v"),
         presets=cases.DENSE_PRESETS,
         matches=MATCHES,
-        key_aliases=_OTHER_TOOLS_KEYS,
+        key_aliases=cases.OTHER_TOOLS_KEYS,
         ignored_keys=("block_size", "scale_alg", "attn_mode"),
         install_hints={**_TRITON_HINT, "tilelang": "install opbench with its `tilelang` extra"},
     )
@@ -71,9 +62,9 @@ def opbench_ops() -> Iterator[Op]:
         aliases="bsa",
         description="Attention in which each block of queries sees a random set of key blocks.",
         params={**cases.SHAPE, "causal": False, "sparsity": 0.8, "block_size": 128},
-        choices={"causal": _CAUSAL},
+        choices={"causal": cases.CAUSAL},
         presets=cases.SPARSE_PRESETS,
-        key_aliases={**_OTHER_TOOLS_KEYS, "sparse": "sparsity"},
+        key_aliases={**cases.OTHER_TOOLS_KEYS, "sparse": "sparsity"},
         ignored_keys=("mask_type", "scale_alg"),
         install_hints=_TRITON_HINT,
     )
@@ -110,6 +101,7 @@ def opbench_ops() -> Iterator[Op]:
         variants=("dtype", "window"),
         key_aliases={"batch": "batch_size", "heads": "num_heads", "block_size": "page_size"},
     )
+    yield quantised_cache.OP
 
 
 @hookimpl
@@ -184,4 +176,12 @@ def opbench_implementations() -> Iterator[Implementation]:
         build=lambda _: paged.gathered,
         limits=functools.partial(sdpa.limits, None),
         supports="bf16, fp16, fp32; gathers the pages in the timed call",
+    )
+    yield Implementation(
+        op=quantised_cache.OP.name,
+        backend="torch",
+        build=quantised_cache.build,
+        prepare=quantised_cache.prepare,
+        limits=functools.partial(sdpa.limits, None),
+        supports="dequantises in the timed call",
     )

@@ -7,6 +7,15 @@ from opbench import BadCase
 
 SHAPE = {"batch_size": 1, "num_heads": 32, "num_kv_heads": None, "q_len": 1024, "kv_len": None, "head_dim": 128}
 OPTIONS = {"scale": None, "window": None}
+CAUSAL = (False, True, "bottom_right")
+OTHER_TOOLS_KEYS = {
+    "batch": "batch_size",
+    "heads": "num_heads",
+    "q_head_num": "num_heads",
+    "kv_head_num": "num_kv_heads",
+    "query_len": "q_len",
+    "is_causal": "causal",
+}
 
 _SIZES = "batch_size.num_heads.num_kv_heads.q_len.kv_len.head_dim"
 _MODELS: dict[str, list[dict[str, Any]]] = {

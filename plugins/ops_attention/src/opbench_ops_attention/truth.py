@@ -29,13 +29,16 @@ class Steps(NamedTuple):
 
     weight: float
     score: float
+    fixed: float = 0
+    """The step of weights that are rounded to integers, relative to the largest of their row."""
 
 
 def _steps(case: Case) -> Steps:
     if case["dtype"] in QUANTISED:
         # Weights may be e4m3, and tensor cores sum fp8 products with about 14 bits.
         return Steps(weight=1.5 * torch.finfo(torch.float8_e4m3fn).eps, score=2.0**-11)
-    return Steps(weight=torch.finfo(case.dtype).eps, score=2.0**-21)
+    fixed = 1 / torch.iinfo(torch.int8).max if case.get("compute_dtype") == "int8" else 0
+    return Steps(weight=torch.finfo(case.dtype).eps, score=2.0**-21, fixed=fixed)
 
 
 def truth(case: Case, inputs: dict[str, Any]) -> Expected:
@@ -116,6 +119,8 @@ class _Solver:
         largest = torch.linalg.vector_norm(scores, torch.inf if scores.shape[-1] else 2, -1, keepdim=True)
         weights = self._attention.softmax(scores, chunk)
         variances = (weights * (self._steps.weight + self._steps.score * largest)).square_()
+        if self._steps.fixed:  # A weight under half a step becomes zero, and is off by no more than itself.
+            variances += (2 * weights).minimum(self._steps.fixed * weights.amax(-1, keepdim=True)).square_()
         return weights, variances, product(weights, v), product(variances, v.square())
 
     def _backward(self, chunk: Chunk, incoming: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -29,9 +29,9 @@ def opbench_implementations() -> Iterator[Implementation]:
         op="grouped_matmul",
         backend="torch",
         build=torch_calls.build_grouped_matmul,
-        features=options.FEATURES,
+        features=grouped.FEATURES,
         supports="fwd, bwd; all dtypes and tiers; one fused call for bf16 with sizes that are multiples of 8, else a "
-        "loop over experts; the fp8 tiers are emulated",
+        "loop over experts; tiers other than W8A8_DYNAMIC are emulated",
     )
     yield Implementation(
         op="moe",

@@ -1,5 +1,6 @@
 """The op `grouped_matmul`: each expert's rows of x times that expert's weight."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,8 +11,12 @@ from opbench import Case, Expected, Op, Work
 from opbench_ops_matmul import backward, options, products, routing
 from opbench_ops_matmul.dense import TRITON_HINT
 from opbench_ops_matmul.routing import SHAPE
-from opbench_ops_matmul.tiers import BLOCK, TIERS, Operand, Tier, arguments, operand_bytes, tier_of
+from opbench_ops_matmul.tiers import BLOCK, TIERS, Operand, Tier, arguments, operand_bytes, tier_of, weight_bytes
 
+_OPTIONAL_TIERS = ("W8A8_FP8", "W4A8", "W4A4_MXFP4")
+"""Each is a feature, since a backend that does not know one would take it for another."""
+FEATURES = options.FEATURES | {name: functools.partial(options.has_tier, name) for name in _OPTIONAL_TIERS}
+_ROWS_AT_ONCE = 2**13
 _PRESETS: dict[str, list[dict[str, Any]]] = {
     "smoke": [{SHAPE: [19, 72, 40, 5, 2]}, {SHAPE: [3, 33, 17, 9, 1], "routing": "skewed"}],
     "standard": [
@@ -106,12 +111,15 @@ def _quantized(
     tier, sample = tier_of(case), products.rows_for_error(len(x) if case.input_set == "plain" else 0, x.device)
     weights, compared = [], []
     for weight, (_, rows) in zip(drawn, _groups(torch.searchsorted(sample, offsets)), strict=True):
-        weights.append(Operand.quantized(weight.mT, tier, BLOCK))
+        weights.append(Operand.in_int4(weight.mT) if tier.int4_weight else Operand.quantized(weight.mT, tier, BLOCK))
         some = x[sample[rows]]
         compared.append(products.both_products(some, weight.mT, (Operand.quantized(some, tier), weights[-1])))
     products.record_quant_error(case, compared)
     stacked = Operand(*map(torch.stack, zip(*weights, strict=True)))
-    return arguments(Operand(x) if tier.dynamic else Operand.quantized(x, tier), stacked, tier)
+    if tier.dynamic:
+        return arguments(Operand(x), stacked, tier)
+    pieces = (Operand.quantized(piece, tier) for piece in x.split(_ROWS_AT_ONCE))
+    return arguments(Operand(*map(torch.cat, zip(*pieces, strict=True))), stacked, tier)
 
 
 def _truth(case: Case, given: dict[str, Any]) -> Expected:
@@ -155,7 +163,7 @@ def _work(case: Case, inputs: dict[str, Any]) -> Work:
     x_bytes = operand_bytes(case, Tier(None) if tier.dynamic else tier, rows, depth)
     forward = Work(
         flops=2 * rows * depth * columns,
-        read_bytes=x_bytes + used * operand_bytes(case, tier, columns, depth, BLOCK) + inputs["offsets"].nbytes,
+        read_bytes=x_bytes + used * weight_bytes(case, tier, columns, depth) + inputs["offsets"].nbytes,
         write_bytes=rows * columns * case.itemsize,
         dtype=tier.format,
     )
@@ -179,10 +187,10 @@ OP = Op(
         **options.PARAMS,
     },
     added_params=options.PARAMS,
-    features=options.FEATURES,
+    features=FEATURES,
     choices={
         "routing": routing.ROUTINGS,
-        "quant_algo": ("NO_QUANT", "W8A8_DYNAMIC", "W8A8_MXFP8", "W8A8_FP8_BLOCK"),
+        "quant_algo": ("NO_QUANT", "W8A8_DYNAMIC", "W8A8_MXFP8", "W8A8_FP8_BLOCK", *_OPTIONAL_TIERS),
         **options.CHOICES,
     },
     dtypes=("bf16", "fp16", "fp32"),

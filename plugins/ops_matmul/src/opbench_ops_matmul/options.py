@@ -19,6 +19,11 @@ FEATURES: dict[str, Callable[[Case], object]] = {
 }
 
 
+def has_tier(name: str, case: Case) -> bool:
+    """Whether a case is of this tier."""
+    return bool(case["quant_algo"] == name)
+
+
 def resolved(params: dict[str, Any]) -> dict[str, Any]:
     """A quantised tier has one output dtype and one layout, so a sweep over either runs it once."""
     return {**params, "dtype": OUTPUT_DTYPE, "weight_layout": "KN"} if tier_of(params).format else params

@@ -32,7 +32,7 @@ def plain_product(x: Operand, weight: Operand, bias: torch.Tensor | None = None)
     # MX values are exact in bf16, but few CPUs multiply it fast.
     narrow = not weight.scales.is_floating_point() and not weight.values.is_cpu
     dtype = torch.bfloat16 if narrow else torch.float32
-    wide = Operand(x.dequantized(dtype)), Operand(weight.dequantized(dtype))
+    wide = Operand(x.dequantized(dtype)), Operand(weight.dequantized(dtype, x.values.shape[1]))
     return plain_product(*wide, None if bias is None else bias.to(dtype)).bfloat16()
 
 
@@ -41,7 +41,7 @@ def wide_product(x: Operand, weight: Operand, dtype: torch.dtype = torch.float64
     step = max(_CHUNK_VALUES // max(x.values.shape[1], 1), 1)
     product = torch.empty(len(x.values), len(weight.values), dtype=dtype, device=x.values.device)
     for columns in _chunks(len(weight.values), step):
-        wide_weight = weight.take(columns).dequantized(dtype).mT
+        wide_weight = weight.take(columns).dequantized(dtype, x.values.shape[1]).mT
         for rows in _chunks(len(x.values), step):
             product[rows, columns] = x.take(rows).dequantized(dtype) @ wide_weight
     return product

@@ -16,6 +16,7 @@ BLOCK = 128
 LONGEST_FAST_SUM = 8192
 """Hopper sums fp8 products at full speed with fewer bits than fp32. Over this many terms, the error that this adds
 is about that of rounding the result to bf16, and a twentieth of `quant_error`."""
+_LARGEST_INT4 = 7
 
 
 class Tier(NamedTuple):
@@ -27,6 +28,8 @@ class Tier(NamedTuple):
     """Whether the call gets bf16 activations, and quantises them itself."""
     blocked: bool = False
     """Whether scales serve a `BLOCK` of values, and not a row."""
+    int4_weight: bool = False
+    """Whether the weight is not of `format` but int4, two a byte."""
 
     @property
     def is_mx(self) -> bool:
@@ -37,6 +40,7 @@ TIERS = {
     "NO_QUANT": Tier(None),
     "W8A8": Tier("int8"),
     "W8A8_DYNAMIC": Tier("int8", dynamic=True),
+    "W4A8": Tier("int8", int4_weight=True),
     "W8A8_FP8": Tier("fp8"),
     "W8A8_FP8_BLOCK": Tier("fp8", blocked=True),
     "W8A8_MXFP8": Tier("mxfp8"),
@@ -69,6 +73,13 @@ class Operand(NamedTuple):
         )
 
     @classmethod
+    def in_int4(cls, rows: torch.Tensor) -> "Operand":
+        """The rows from -7 to 7 in two's complement, with a scale each. A pair's first is in a byte's low four bits."""
+        scales = quantize(rows, "int8")[1] * (torch.iinfo(torch.int8).max / _LARGEST_INT4)
+        codes = functional.pad((rows / scales).round_(), (0, rows.shape[1] % 2)).to(torch.int8).view(torch.uint8)
+        return cls((codes[:, ::2] & 0xF | codes[:, 1::2] << 4).contiguous(), scales)
+
+    @classmethod
     def of_weight(cls, weight: torch.Tensor, scales: torch.Tensor | None) -> "Operand":
         """A weight [..., K, N] with its scales. Those of a block are repeated for each of its rows."""
         if scales is not None and scales.shape[-1] != weight.shape[-1]:
@@ -78,9 +89,13 @@ class Operand(NamedTuple):
     def take(self, rows: int | slice | torch.Tensor) -> "Operand":
         return Operand(self.values[rows], None if self.scales is None else self.scales[rows])
 
-    def dequantized(self, dtype: torch.dtype) -> torch.Tensor:
+    def dequantized(self, dtype: torch.dtype, depth: int | None = None) -> torch.Tensor:
+        """What the values stand for. int4 needs the `depth` of its rows, if that is odd."""
         if self.scales is None:
             return self.values.to(dtype)
+        if self.scales.is_floating_point() and self.values.dtype == torch.uint8:
+            nibbles = torch.stack((self.values & 0xF, self.values >> 4), -1).flatten(-2)[..., :depth]
+            return dequantize((nibbles ^ 8).to(torch.int8) - 8, self.scales, "int8", dtype=dtype)
         if self.scales.is_floating_point():
             scales = self.scales if self.scales.shape[-1] == 1 else _repeated(self.scales, -1, self.values.shape[-1])
             return dequantize(self.values, scales, "fp8" if self.values.is_floating_point() else "int8", dtype=dtype)
@@ -109,6 +124,11 @@ def operand_bytes(case: Case, tier: Tier, rows: int, depth: int, block_rows: int
     values = math.ceil(depth / 2) if tier.format == "mxfp4" else depth
     scales = math.ceil(depth / MX_BLOCK) if tier.is_mx else torch.float32.itemsize
     return rows * (values + scales)
+
+
+def weight_bytes(case: Case, tier: Tier, columns: int, depth: int) -> float:
+    """The size of a weight, with its scales."""
+    return operand_bytes(case, tier, columns, math.ceil(depth / 2) if tier.int4_weight else depth, BLOCK)
 
 
 def _repeated(scales: torch.Tensor, dim: int, length: int, block: int = BLOCK) -> torch.Tensor:
