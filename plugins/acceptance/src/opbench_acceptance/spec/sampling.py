@@ -51,7 +51,8 @@ def read_sampling(root: Field, signature: Signature) -> CaseSampling:
     listed = [_listed(item, signature) for item in block["cases"].items()]
     supplied = block["case_source"].choice(("generated", "taskdoc"), "generated") == "taskdoc"
     if supplied and not listed:
-        block["cases"].expected('a list such as [{"shape": [8, 128]}], since case_source is taskdoc')
+        wanted = 'the task\'s own cases, as in [{"shape": [8, 128], "attrs": {}}], since case_source is taskdoc'
+        block["cases"].expected(f"{wanted}. A taskdoc_caseset.json is not read")
     if parity := block["case_profile"].choice(("legacy", "torch_parity"), "legacy") == "torch_parity":
         listed += _parity(block, signature)
     axis = root["empty_axis"]
