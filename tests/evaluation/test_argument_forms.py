@@ -33,3 +33,8 @@ def test_an_optional_argument_may_be_left_out_only_while_it_has_its_default():
     assert call(x=1, starts=None, causal=True) == 1
     with pytest.raises(TypeError):
         call(x=1, starts=torch.ones(2), causal=True)
+
+
+def test_a_dtype_of_torch_is_not_taken_for_a_weight_type():
+    call = caller(lambda self, dtype: self.to(dtype), "to_dtype(self: Tensor, dtype: ScalarType)")
+    assert call(self=torch.ones(1), dtype=torch.int8).dtype == torch.int8

@@ -43,5 +43,10 @@ def _addresses(first: int, step: int, count: int, device: torch.device) -> torch
     return torch.tensor([first + step * index for index in range(count)], dtype=torch.int64, device=device)
 
 
-FORMS: dict[str, Callable[[Any], Any]] = {"PointerArray": pointer_array, "ScalarType": ScalarType}
+def _scalar_type(given: Any) -> Any:
+    """ATen's signatures give this name to torch's dtypes, which stay as they are."""
+    return ScalarType(given) if isinstance(given, str) else given
+
+
+FORMS: dict[str, Callable[[Any], Any]] = {"PointerArray": pointer_array, "ScalarType": _scalar_type}
 """By the annotation in an op's signature."""
