@@ -71,6 +71,13 @@ def test_quantised_cases_reach_their_tiers_and_no_others_are_added(write):
     ]
 
 
+def test_a_step_of_decoding_has_one_query_unless_it_says_otherwise(write):
+    step = {"arg_type": "llm", "attn_mode": "decode", "batch_size.cache_len": [[2, 100]]}
+    steps = [step, step | {"cache_dtype": ["bfloat16", "int8"], "head_dim": 64}]
+    jobs = opbench.plan(suite=write("ops.json", json.dumps({"flash_attention": steps})), backend="torch", device="cpu")
+    assert [(job.case["q_len"], job.case["kv_len"]) for job in jobs] == [(1, 101)] * 3
+
+
 def test_a_workload_with_nothing_to_run_is_an_error(write):
     path = write("gemm.json", '{"cases": [{"arg_type": "default", "dtype": "int8", "dst_dtype": "bfloat16"}]}')
     with pytest.raises(opbench.BadInput, match="none of its cases"):

@@ -15,6 +15,8 @@ from opbench_interop.counterparts import COUNTERPARTS, QUANT_ATTENTION, Keys, No
 
 _MARK = "arg_type"
 _ATTENTION = "flash_attention"
+_ATTENTION_DEFAULTS = {"q_len": 1, "dtype": "bf16"}
+"""Those of xpu-perf. A step of decoding need not give its q_len, and would get that of our own op."""
 _OP_COLUMN = "task_name"
 _OTHER_DTYPES = ("dst_dtype", "cache_dtype", "qk_compute_dtype", "pv_compute_dtype")
 _QUANTISED_ATTENTION = ("fp8", "mxfp8", "mxfp4")
@@ -139,10 +141,12 @@ def _axis(key: str, given: Any) -> list[dict[str, Any]]:
 def _plain_if_theirs(op: str, case: Any) -> Any:
     if not _is_theirs(case):
         return case
-    if op == _ATTENTION and "cache_dtype" in case and "batch" not in str(case[_MARK]):
-        keys = quant_attention({name: value for name, value in case.items() if name != _MARK})
-        return _Quantised(keys) if keys else _plain(case)
-    return _plain(case)
+    given = {part for key in case for part in key.split(".")}
+    if op != _ATTENTION or "cache_len" not in given or "batch" in str(case[_MARK]):
+        return _plain(case)
+    case = {name: value for name, value in _ATTENTION_DEFAULTS.items() if name not in given} | dict(case)
+    keys = "cache_dtype" in case and quant_attention({name: value for name, value in case.items() if name != _MARK})
+    return _Quantised(keys) if keys else _plain(case)
 
 
 def _plain(given: Mapping[str, Any]) -> dict[str, Any]:
