@@ -61,6 +61,15 @@ def test_each_case_gets_its_fastest_and_the_choices_are_kept(tmp_path):
     ]
 
 
+def test_a_winner_that_is_wrong_on_other_inputs_of_a_case_that_it_lost_gives_way():
+    def kernel(x, FAULTY=False):
+        time.sleep(0.008 * ((len(x) == 8) == FAULTY))
+        return x.sin() + (FAULTY and len(x) == 8 and bool(x.abs().max() < 0.1))
+
+    best = tune(kernel, torch.sin, space={"FAULTY": [False, True]})
+    assert [best.config(n=n) for n in (8, 16)] == [{"FAULTY": False}] * 2
+
+
 def test_a_configuration_that_raises_is_out_only_there():
     best = tune(sine, torch.sin, space={"FAULT": [None, "raises"]})
     assert [best.config(n=n)["FAULT"] for n in (8, 16)] == ["raises", None]

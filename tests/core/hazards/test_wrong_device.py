@@ -52,6 +52,11 @@ def test_a_fault_that_a_kernel_shares_with_its_device_is_found_on_the_host(trust
     assert (row.status, "a truth that the host computed" in row.reason) == ("mismatch", True)
 
 
+def test_the_host_also_confirms_a_truth_that_is_a_plain_number(trusted_float64):
+    op = cosine_op(lambda x: float((x.sin() if x.dtype == torch.float64 and not trusted_float64() else x.cos()).mean()))
+    assert run_here(op, {"sine": lambda x: float(x.sin().mean())}, check_only=True)["sine"].status == "mismatch"
+
+
 def test_without_hazards_a_sound_device_asks_a_kernel_for_no_other_size(trusted_float64):
     shapes = set()
     row = run_here(cosine_op(lambda x: x.cos()), {"fixed": lambda x: shapes.add(x.shape) or x.cos()}, check_only=True)

@@ -8,14 +8,13 @@ import contextlib
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Container, Generator, Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import psutil
-from attrs import evolve
+from attrs import define, evolve, field
 
-from opbench.engine.device_runner import DeviceRunner, call_key, series_key
+from opbench.engine.device_runner import DeviceRunner, Stopped, call_key, series_key
 from opbench.engine.device_share import DeviceShare
 from opbench.errors import OpbenchError
 from opbench.model.hazards import HazardOutcome
@@ -75,19 +74,14 @@ def _work_ahead(runner: DeviceRunner, jobs: Sequence[Job]) -> _Outcomes:
     return _Crew(runner, share, _Tasks(jobs, firsts if len(firsts) >= _FEWEST_JOBS else []), helpers).run()
 
 
-class _Task(NamedTuple):
-    """A job to prepare, or with a `part` a share of its hazards to compile for while another helper tries them all."""
-
-    job: Job
-    part: tuple[int, int] | None = None
-
-
-class _Round(NamedTuple):
-    """A job whose hazards are being tried, with the parts that no other helper has taken."""
+@define(eq=False)
+class _Round:
+    """A job whose hazards one helper is trying, while others may compile for parts of them."""
 
     job: Job
     helper: DeviceRunner
-    parts: deque[int]
+    parts_taken: int = 0
+    assistants: set[DeviceRunner] = field(factory=set)
 
 
 class _Tasks:
@@ -99,7 +93,7 @@ class _Tasks:
         distinct = {call_key(job): job for job in jobs if job.backend != "torch"}
         covered = set(map(call_key, with_hazards))
         self._calls = deque(_without_hazards(job) for key, job in distinct.items() if key not in covered)
-        self._rounds: list[_Round] = []
+        self.rounds: list[_Round] = []
         self.has_hazards = bool(with_hazards)
         self.warm_ups = [_without_hazards(job) for job in with_hazards]
         self._quick_calls: Counter[Hashable] = Counter()
@@ -122,26 +116,32 @@ class _Tasks:
                     return job
             return None
 
-    def for_helper(self, helper: DeviceRunner) -> Generator[_Task]:
-        """One helper's jobs. It keeps to the backends that it has imported, which may take longer than their calls."""
-        backends: set[str] = set()
-        while True:
-            if taken := self._take_hazards(helper, backends):
-                backends.add(taken.job.backend)
-                try:
-                    yield _Task(taken.job)
-                finally:
-                    with self._lock:
-                        self._rounds.remove(taken)
-            elif job := self.take_call(None if self.is_compiling else backends):
-                backends.add(job.backend)
-                yield _Task(job)
-            elif task := self._take_part():
-                yield task
-            elif self._rounds:
-                time.sleep(_POLL_SECONDS)
-            else:
-                return
+    def take_round(self, helper: DeviceRunner, backends: Container[str]) -> _Round | None:
+        """The next hazards to try. A helper keeps to the backends that it has imported, which may take seconds."""
+        with self._lock:
+            if not self._hazards:
+                return None
+            familiar = (index for index, job in enumerate(self._hazards) if job.backend in backends)
+            self.rounds.append(_Round(self._hazards.pop(next(familiar, 0)), helper))
+            return self.rounds[-1]
+
+    def end_round(self, ended: _Round, *, failed: bool) -> None:
+        """After a failure its assistants are stopped: they may hang on a trial that nobody needs."""
+        with self._lock:
+            self.rounds.remove(ended)
+            for assistant in list(ended.assistants) if failed else ():
+                assistant.stop()
+
+    def take_part(self, assistant: DeviceRunner) -> tuple[_Round, int] | None:
+        """The slow round that has had the least help, and the number of its next part."""
+        with self._lock:
+            slow = (each for each in self.rounds if each.helper.compiling_seconds > _SLOW_HAZARDS_SECONDS)
+            chosen = min(slow, key=lambda each: each.parts_taken, default=None)
+            if chosen is None or chosen.parts_taken == _PARTS:
+                return None
+            chosen.parts_taken += 1
+            chosen.assistants.add(assistant)
+            return chosen, chosen.parts_taken - 1
 
     def note(self, job: Job, row: Result) -> None:
         """Learns from a first call. One that had to import its compiler has no time, and tells nothing."""
@@ -156,21 +156,6 @@ class _Tasks:
 
     def _is_compiled(self, job: Job) -> bool:
         return self._quick_calls[series_key(job)] >= _TELLING_CALLS
-
-    def _take_hazards(self, helper: DeviceRunner, backends: set[str]) -> _Round | None:
-        with self._lock:
-            if not self._hazards:
-                return None
-            familiar = (index for index, job in enumerate(self._hazards) if job.backend in backends)
-            self._rounds.append(_Round(self._hazards.pop(next(familiar, 0)), helper, deque(range(_PARTS))))
-            return self._rounds[-1]
-
-    def _take_part(self) -> _Task | None:
-        """A part of the slow round that has had the least help."""
-        with self._lock:
-            slow = (each for each in self._rounds if each.helper.compiling_seconds > _SLOW_HAZARDS_SECONDS)
-            chosen = max((each for each in slow if each.parts), key=lambda each: len(each.parts), default=None)
-            return chosen and _Task(chosen.job, (chosen.parts.popleft(), _PARTS))
 
 
 class _Crew:
@@ -200,17 +185,34 @@ class _Crew:
         return self._outcomes
 
     def _help(self) -> None:
+        tasks, backends = self._tasks, set[str]()
         # A device may admit no further process.
-        with (
-            contextlib.suppress(OpbenchError),
-            self._runner.helper() as helper,
-            contextlib.closing(self._tasks.for_helper(helper)) as tasks,
-        ):
-            for job, part in tasks:
-                if part:
-                    helper.prepare(job, self._share, part)
-                elif outcomes := self._prepare(helper, job):
-                    self._outcomes.setdefault(series_key(job), {}).update(outcomes)
+        with contextlib.suppress(OpbenchError, Stopped), self._runner.helper() as helper:
+            while True:
+                if taken := tasks.take_round(helper, backends):
+                    backends.add(taken.job.backend)
+                    self._try_hazards(taken)
+                elif job := tasks.take_call(None if tasks.is_compiling else backends):
+                    backends.add(job.backend)
+                    self._prepare(helper, job)
+                elif part := tasks.take_part(helper):
+                    helper.prepare(part[0].job, self._share, (part[1], _PARTS))
+                    part[0].assistants.discard(helper)
+                elif tasks.rounds:
+                    time.sleep(_POLL_SECONDS)
+                else:
+                    return
+
+    def _try_hazards(self, taken: _Round) -> None:
+        outcomes: dict[str, HazardOutcome] = {}
+        try:
+            outcomes = self._prepare(taken.helper, taken.job)
+        finally:
+            failed = not outcomes or any(outcome.failure for outcome in outcomes.values())
+            self._tasks.end_round(taken, failed=failed)
+        # It may have met an assistant's half-written build. The lone worker then tries again, on warm caches.
+        if not (taken.parts_taken and (failed or any(outcome.raised for outcome in outcomes.values()))):
+            self._outcomes.setdefault(series_key(taken.job), {}).update(outcomes)
 
     def _prepare(self, runner: DeviceRunner, job: Job) -> dict[str, HazardOutcome]:
         row, outcomes = runner.prepare(job, self._share)

@@ -106,6 +106,8 @@ class _Contest:
     times: dict[Hashable, float] | None = None
     """The brief time of each configuration that has not failed on this case."""
     failures: list[Result] = field(factory=list)
+    checked: list[Config] = field(factory=list)
+    """The winners of other cases that have had every input set of this one."""
 
 
 class _Race:
@@ -121,10 +123,13 @@ class _Race:
         """Goes on until every choice has passed the full check."""
         failed_rounds = 0
         while True:
-            self._screen([contest for contest in self._open() if contest.times is None])
             if failed_rounds == _FAILED_WINNERS:
+                self._screen()
                 self._run([(each, config) for each in self._open() for config in self._left(each)], check_only=True)
-            self._choose(self._open())
+            while self._open():
+                self._screen()
+                self._choose(self._open())
+                self._check_on_other_cases()
             chosen = {job_key(contest.job): contest.choice for contest in self._contests}
             jobs = [evolve(job, config=chosen.get(job_key(job)) or job.config) for job in self._jobs]
             self._check_fully(jobs)
@@ -143,7 +148,8 @@ class _Race:
         ]
         return sorted(left, key=lambda config: times[hashable(config)])
 
-    def _screen(self, contests: Sequence[_Contest]) -> None:
+    def _screen(self) -> None:
+        contests = [contest for contest in self._open() if contest.times is None]
         entries = [(contest, config) for contest in contests for config in contest.space]
         for contest in contests:
             contest.times = {}
@@ -167,6 +173,19 @@ class _Race:
             contest.choice = next(fastest, left[0] if left else None)
             if contest.choice is None:
                 self._give_up(contest)
+
+    def _check_on_other_cases(self) -> None:
+        """Where a winner lost it was only screened, and a fault that shows there must count."""
+        winners = {_key(contest.job, contest.choice) for contest in self._contests if contest.choice}
+        entries = [
+            (contest, config)
+            for contest in self._contests
+            for config in self._left(contest)
+            if _key(contest.job, config) in winners and config != contest.choice and config not in contest.checked
+        ]
+        for contest, config in entries:
+            contest.checked.append(config)
+        self._run(entries, hazards=False, check_only=True)
 
     def _give_up(self, contest: _Contest) -> None:
         if len(contest.failures) == len(contest.space) and all(row.status == "unsupported" for row in contest.failures):

@@ -66,4 +66,6 @@ class HazardOutcome:
     """What the hazards showed of one backend: the first failure that binds, and its limits by hazard."""
 
     failure: HazardFailure | None = None
+    raised: bool = False
+    """True if a call raised anything but `Unsupported`, which may have another cause than its inputs."""
     limits: dict[str, str] = field(factory=dict)

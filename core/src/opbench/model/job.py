@@ -65,7 +65,8 @@ class Job:
         trusted: True for code that a sealed run holds no rule against: by default, the baseline and torch.
         floor_binds: False once a baseline has beaten the least time that the case's work allows, which shows that time
             wrong.
-        screening: True for a tuner's early rounds, in which a backend is checked only on the inputs that are timed.
+        screening: True for a tuner's early rounds, in which a backend that is not sealed is checked only on the
+            inputs that are timed.
         hazard_faults: The hazards that killed earlier workers of this run: by the backend's fault, or with `None` by
             the op's own code.
         hazard_outcomes: What the hazards have shown of its backend so far in this run.

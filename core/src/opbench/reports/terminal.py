@@ -24,7 +24,6 @@ from opbench.results.metrics import USUAL_METRICS
 _MOST_ROWS = 400
 _REASON_LINES = 30
 _LONGEST_LIMIT = 240
-_REFUSALS = ("refused", "declared")
 _MOST_REFUSING = 4
 _UNWRAPPED_WIDTH = 200
 _MARKS = {" *": " * is the fastest correct backend.", " =": " = is tied for the fastest, within noise."}
@@ -78,7 +77,7 @@ def _print_all(console: Console, results: Sequence[Result]) -> None:
 def _print_limits(console: Console, results: Sequence[Result]) -> None:
     """The refusals of many backends are only counted, so that they bury neither the result nor a wrong answer."""
     limits = by_limit(results)
-    refusals = [key for key in limits if key[2].startswith(_REFUSALS)]
+    refusals = [key for key in limits if key[2].startswith("refused")]
     counted = set(refusals) if len({key[:2] for key in refusals}) > _MOST_REFUSING else set()
     for op, name, text in [key for key in limits if key not in counted][:_MOST_ROWS]:
         line = f"limit {op} {name} ({', '.join(limits[op, name, text])}): {text}"

@@ -88,13 +88,14 @@ class Reference:
 
     def confirms(self, other: "Reference") -> bool:
         """Whether another truth of the same inputs would pass as a result of them."""
-        own, others = (
-            {name: truth.values for name, truth in each.expected.items() if isinstance(truth, Expected)}
-            for each in (self, other)
-        )
-        return check_all(
-            others, {name: Expected(values) for name, values in own.items()}, lambda _: [self._given]
-        ).passed
+        own = {
+            name: Expected(truth.values) if isinstance(truth, Expected) else truth
+            for name, truth in self.expected.items()
+        }
+        others = {
+            name: truth.values if isinstance(truth, Expected) else truth for name, truth in other.expected.items()
+        }
+        return bool(own) and check_all(others, own, lambda _: [self._given]).passed
 
     def _compare(
         self, produced: dict[str, Any], *, is_torch: bool, widen: bool = True, verdict_only: bool = False

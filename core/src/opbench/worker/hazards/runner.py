@@ -127,7 +127,8 @@ class _HazardRun:
             refusing = self._try_all(self._small_case(_MOST_ELEMENTS[platform.asynchronous]), jobs)
             self._try_all(self._own, refusing)
         on_the_device = platform.asynchronous and platform.truth_device is None and not self._op.host_truth
-        if on_the_device and (params := self._small_case(_MOST_ELEMENTS[False], must_fit=True)):
+        is_open = not all(outcome.failure for outcome in self._outcomes.values())
+        if on_the_device and is_open and (params := self._small_case(_MOST_ELEMENTS[False], must_fit=True)):
             trial = HazardTrial(hazard=HOST_TRUTH, params=params, variation=_ON_THE_HOST)
             if not self._device_agrees(trial):
                 self._try(trial, jobs)
@@ -245,6 +246,7 @@ class _HazardRun:
         hazard, outcome = trial.hazard, self._outcomes[job]
         detail = fault.trial if (fault := job.job.hazard_faults.get(hazard)) else self._detail(trial)
         said = f"{detail}: {str(failure).splitlines()[0][:_LONGEST_LIMIT]}"
+        outcome.raised |= failure.status == "error"
         if failure.is_the_judges:  # The hazard was neither passed nor failed, so the job has no verdict.
             outcome.failure = HazardFailure(**failure.fields)
             return

@@ -199,14 +199,17 @@ class JobState:
         """Keeps a copy of outputs that passed, so that the same bits need not be held against the truth again."""
         context = self.context
         # An op's own check may look at more than the outputs, and a sealed job never gets the same inputs twice.
-        if check and not (context.op.check or context.is_large or self.job.settings.sealed):
+        if check and not (context.op.check or context.is_large or self.job.settings.sealed or self.why_untimed):
             with context.own_code():
                 self._first_pass = inputs, KnownGood(outputs.named()), check
 
+    def known_good(self, inputs: InputSet) -> KnownGood | None:
+        """What `remember` kept of a call on these inputs."""
+        return self._first_pass[1] if self._first_pass and self._first_pass[0] is inputs else None
+
     def _earlier_verdict(self, inputs: InputSet, outputs: Outputs) -> Check | None:
-        if self._first_pass and self._first_pass[0] is inputs and self._first_pass[1].equals(outputs.named()):
-            return self._first_pass[2]
-        return None
+        known = self.known_good(inputs)
+        return self._first_pass[2] if self._first_pass and known and known.equals(outputs.named()) else None
 
     def apply_published_rule(self, inputs: InputSet, outputs: Outputs) -> None:
         """Keeps the verdict on a candidate's call by the problem set's own rule. It never ends the job."""

@@ -72,7 +72,8 @@ class LocalTarget(Target):
             yield call.outputs
             if kind == "plain" and not (self._known_good or self._state.why_untimed):
                 with self._context.own_code():
-                    self._known_good = KnownGood(call.outputs.named(), large=inputs.reference.truth.is_large)
+                    is_large = inputs.reference.truth.is_large
+                    self._known_good = self._state.known_good(inputs) or KnownGood(call.outputs.named(), large=is_large)
         finally:
             call.discard_results()
             if self._context.is_large and self._state.why_untimed:
