@@ -13,9 +13,11 @@ from typing import NamedTuple
 
 import click
 import pytest
+from attrs import evolve
 
 import opbench
 from opbench.cli.main import build
+from opbench.sdk import to_json, with_samples
 from support import user_files
 from support.manual import PAGES, ROOT, examples
 
@@ -27,6 +29,10 @@ class Departure(NamedTuple):
     runs: bool = True
     more: str = ""
     exits: tuple[int, ...] = (0,)
+    steadied: bool = False
+    """True to give the run folders that it names equal times first, since two runs on a shared CPU may differ."""
+    edits: tuple[tuple[str, str], ...] = ()
+    """Replacements in a block of Python."""
 
 
 def parsed(reason):
@@ -39,7 +45,14 @@ def smaller(more, **rest):
 
 AS_WRITTEN = Departure("")
 GPU_SIZED = Departure("its backends or sizes need a GPU", more="--dry-run")
-NOISY = Departure("two runs on a shared CPU may differ", exits=(0, 1, 4))
+NOISY = Departure("two runs on a shared CPU may differ", steadied=True)
+UNTIMED = "an interpreted kernel has no times, so torch stands in for it"
+TORCH_AT_SMALL_SIZES = (("cases = ", "softmax = lambda x, _: reference(x)\ncases = "), ("4096", "8"), ("16384", "64"))
+ALSO_AS_CURRENT = (
+    ('"trusted"', "out"),
+    ("rounds=5", "rounds=2"),
+    ("opbench.", 'for out in "trusted", "current": opbench.'),
+)
 INSTALLS = parsed("it installs packages, as tests/install and tests/core/authoring/test_packages.py do")
 
 # The first whose pattern is found in "PAGE: EXAMPLE" applies.
@@ -63,8 +76,9 @@ DEPARTURES = {
     r": opbench kernel kernelbench": smaller("--batch_size=4 --features=64"),
     r": opbench eval docs/examples/candidates": smaller("--op aten::silu --no-held-out"),
     r"^README: opbench compare": Departure("the baseline at hand is from another device", exits=(3,)),
-    r"^tutorial: (opbench |(?s:.*)(opbench\.tune|rounds=5))": parsed("an interpreted kernel has no times"),
-    r": opbench compare (base\.json later|baseline\.json current|runs/cache)": NOISY,
+    r"^tutorial: (?s:.*)opbench\.tune": Departure(UNTIMED, edits=TORCH_AT_SMALL_SIZES),
+    r"^tutorial: (?s:.*)rounds=5": Departure("the reader makes the second run", edits=ALSO_AS_CURRENT),
+    r"^(tutorial|gate|migrating|pipeline): opbench (baseline|compare)": NOISY,
     r"^README: opbench optimize": parsed("its own page runs it"),
     r"^opinfo: opbench run --dataset": Departure("tests/ops_opinfo runs a sample of its ops", more="--dry-run"),
     r"^opinfo: opbench report": parsed("its run was only planned"),
@@ -113,6 +127,8 @@ class Reader:
             self._monkeypatch.chdir(self._folder / words[1])
         else:
             assert words[0] == "opbench", f"list this in DEPARTURES: {line}"
+            for folder in map(Path, words) if departure.steadied else ():
+                steady(folder / "results.jsonl")
             outcome = self._cli(*words[1:], *departure.more.split())
             assert outcome.code in departure.exits, f"{line}\n{outcome.stdout}{outcome.stderr}"
             if words[1] == "eval":  # It exits 0 for wrong candidates too.
@@ -121,6 +137,8 @@ class Reader:
                 assert {row.reason for row in graded} == {None}, line
 
     def python(self, text, departure):
+        for old, new in departure.edits:
+            text = text.replace(old, new)
         # As in a notebook, where Triton finds a kernel's source in the cache of lines.
         cell = f"<cell {uuid.uuid4()}>"
         self._monkeypatch.setitem(linecache.cache, cell, (len(text), None, text.splitlines(keepends=True), cell))
@@ -138,6 +156,20 @@ class Reader:
 
     def json(self, text, _):
         json.loads(text)
+
+
+def steady(results):
+    if results.exists():
+        rows = [
+            evolve(
+                row,
+                timing=with_samples(row.timing, [[100.0] * 9] * row.settings.rounds),
+                flags=(),
+                metrics=dict.fromkeys(row.metrics, 1.0),
+            )
+            for row in opbench.load(results.parent)
+        ]
+        results.write_text("".join(f"{to_json(row)}\n" for row in rows))
 
 
 def check_without_running(words):
