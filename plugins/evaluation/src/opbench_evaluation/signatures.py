@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+_MEANT_BY_NONE = {"pin_memory": {"False"}, "memory_format": {"torch.preserve_format"}}
+
 
 def overload_of(signatures: Mapping[str, str], case: Mapping[str, Any]) -> str | None:
     """The overload that a case calls, or `None` for an op that declares no signature."""
@@ -38,10 +40,15 @@ def caller(function: Callable[..., Any], signature: str | None) -> Callable[...,
     annotations = {argument.arg: getattr(argument.annotation, "id", "") for argument in declared.args}
     forms = {name: FORMS[annotation] for name, annotation in annotations.items() if annotation in FORMS}
     undeclared = _undeclared_defaults(function, declared)
+    lacking = _undeclared_keywords(function, keywords)
+    idle = {name: texts for name, texts in _idle_values(declared).items() if name in lacking}
 
     def call(**inputs: Any) -> Any:
         given = inputs | {name: convert(inputs[name]) for name, convert in forms.items()}
         named = {name: given.pop(name) for name in keywords if name in given}
+        for name, texts in idle.items():
+            if name in named and str(named[name]) in texts:
+                del named[name]
         # A Tensor is never a default, and comparing one would be a call of torch's.
         if undeclared and all(
             type(given.get(name)) is type(value) and given[name] == value for name, value in undeclared
@@ -60,6 +67,20 @@ def _undeclared_defaults(function: Callable[..., Any], declared: ast.arguments) 
     count = max(len(declared.args) - function.__code__.co_argcount, 0)
     pairs = zip(declared.args[::-1][:count], declared.defaults[::-1], strict=False)
     return [(argument.arg, default.value) for argument, default in pairs if isinstance(default, ast.Constant)]
+
+
+def _undeclared_keywords(function: Callable[..., Any], keywords: set[str]) -> set[str]:
+    if not inspect.isfunction(function) or function.__code__.co_flags & inspect.CO_VARKEYWORDS:
+        return set()
+    code = function.__code__
+    return keywords - set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+
+
+def _idle_values(declared: ast.arguments) -> dict[str, set[str]]:
+    """As text, the values of each keyword that ask for nothing: its default, and what torch takes `None` for."""
+    defaults = zip(declared.kwonlyargs, declared.kw_defaults, strict=True)
+    idle = {argument.arg: {ast.unparse(default)} for argument, default in defaults if default}
+    return {name: texts | _MEANT_BY_NONE.get(name, set()) if "None" in texts else texts for name, texts in idle.items()}
 
 
 def _by_name_or_order(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ def plain_arguments(routine: Routine, case: Case) -> dict[str, Any]:
     """
     arguments = dict(case)
     for name in ("alpha", "beta"):
-        if f"{name}_imag" in case:
+        if f"{name}_imag" in case and (case[f"{name}_imag"] or name not in routine.real_scalars):
             arguments[name] = complex(case[name], case[f"{name}_imag"])
     for name, (rows, columns) in routine.family.shapes(arguments).items():
         step = arguments.setdefault(step_name(name), 1 if columns is None else rows + case["pad"])

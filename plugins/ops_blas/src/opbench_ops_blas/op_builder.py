@@ -42,6 +42,7 @@ def routine_op(routine: Routine) -> Op:
     returned = routine.written[0] if len(routine.written) == 1 else f"({', '.join(routine.written)})"
     notes = [text for name, text in _CONVENTIONS.items() if name in routine.parameters]
     notes += [_POINTER_ARRAYS] * (routine.form == "Batched")
+    notes += [f"{name} is a float if its imaginary part is 0, and else complex." for name in routine.real_scalars]
     for name in routine.numbered_flags:
         notes.append(f"{name} is a number: {', '.join(f'{at} for {x!r}' for at, x in enumerate(FLAG_LETTERS[name]))}.")
     declared = [f"{name}: PointerArray" if name in routine.pointer_arrays else name for name in routine.parameters]
@@ -51,6 +52,7 @@ def routine_op(routine: Routine) -> Op:
         dict(zip(keys, values, strict=True)) for values in (sizes.batched if routine.is_batched else sizes.standard)
     ]
     defaults = _with_imaginary_parts(routine, {name: values[0] for name, values in options.items()})
+    usual = {f"{name}_imag": 0.0 for name in routine.real_scalars}
     # Products in fp16 add up in fp16, and a spike takes them out of its range.
     half: dict[str, Any] = {"truth": functools.partial(_half_truth, routine), "input_sets": ("plain", "small")}
     return Op(
@@ -59,7 +61,7 @@ def routine_op(routine: Routine) -> Op:
         signatures={"default": f"{routine.name}({', '.join(declared)}) -> {returned}"},
         datasets=("cublas", "all"),
         baseline="cublas",
-        params=standard[0] | defaults,
+        params=standard[0] | defaults | usual,
         choices=flags,
         signed=[name for name in options if name.startswith("inc")],
         dtypes=routine.dtypes,
@@ -68,12 +70,13 @@ def routine_op(routine: Routine) -> Op:
         work=functools.partial(_work, routine),
         resolve=functools.partial(_resolve, routine, keys),
         mutates=routine.written,
+        hazards={f"complex_{name}": functools.partial(_made_complex, name) for name in routine.real_scalars},
         ruled_out=("layout", "far_offsets", "huge"),  # A routine takes flat buffers, and its parameters lay them out.
         presets={
             "smoke": dict(zip(keys, [3] * routine.is_batched + [*sizes.smoke], strict=True))
             | rotate(_columns(options), count=2)[1],
             "standard": rotate(standard, _columns(flags), count=len(standard)),
-            "odd": _odd_cases(routine, keys, options),
+            "odd": [case | usual for case in _odd_cases(routine, keys, options)],
         },
         **half if routine.precision == "H" else {},
     )
@@ -128,6 +131,12 @@ def _odd_cases(routine: Routine, keys: list[str], options: dict[str, Sequence[An
 def _with_imaginary_parts(routine: Routine, case: dict[str, Any]) -> dict[str, Any]:
     scalars = [name for name in _SCALARS if name in case and routine.precision in "CZ"]
     return case | {f"{name}_imag": 0.0 if case[name] in (0, 1) else case[name] * _IMAGINARY_SHARE for name in scalars}
+
+
+def _made_complex(name: str, case: Case, arguments: dict[str, Any]) -> dict[str, Any] | None:
+    """A scalar of 0 stays, since what it multiplies may be NaN."""
+    value = arguments[name]
+    return arguments | {name: complex(value, value * _IMAGINARY_SHARE)} if value and not value.imag else None
 
 
 def _resolve(routine: Routine, sizes: list[str], params: dict[str, Any]) -> dict[str, Any]:

@@ -25,6 +25,11 @@ _NUMBERED = """
     Csymm_v2 Ssyrk_v2 CsyrkEx Strsm_v2 DtrsmBatched ZtrsmBatched Sgeam Sdgmm
 """
 """The routines that KernelGenBench's tests give their flags as numbers. All others get letters."""
+_REAL_SCALARS = """
+    CgemvBatched_64 ZgemvBatched Csymv_v2 Cgeru_v2 Zgerc_v2
+    ZgemmBatched CgemmStridedBatched CgemmStridedBatched_64 Csymm_v2 ZtrsmBatched
+"""
+"""The complex routines that those tests give a real alpha and beta."""
 FLAG_LETTERS = {
     "trans": "NTC",
     "transa": "NTC",
@@ -66,6 +71,12 @@ class Routine:
         """The flags that it takes as numbers, and not as letters."""
         is_numbered = self.name.removeprefix("cublas") in _NUMBERED.split()
         return [name for name in self.parameters if is_numbered and name in FLAG_LETTERS]
+
+    @property
+    def real_scalars(self) -> list[str]:
+        """The complex scalars that it gets as floats, unless a case gives them an imaginary part."""
+        is_real = self.name.removeprefix("cublas") in _REAL_SCALARS.split()
+        return [name for name in ("alpha", "beta") if is_real and name in self.parameters]
 
     @property
     def pointer_arrays(self) -> list[str]:
