@@ -11,7 +11,7 @@ jobs:
     runs-on: [self-hosted, gpu]
     steps:
       - uses: actions/checkout@v4
-      # For a baseline of opbench.check, run your program here instead.
+      # For a baseline of opbench.check, run your program here instead, and compare with --filter backend=kernel.
       - run: opbench run --like baseline.json --out current
       - if: ${{ !cancelled() }}
         run: opbench compare baseline.json current --out gate.xml --out gate.md

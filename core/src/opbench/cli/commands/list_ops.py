@@ -81,6 +81,7 @@ def _show_dataset(ops: Sequence[opbench.OpInfo]) -> None:
 def _show_op(op: opbench.OpInfo) -> None:
     also = f" (also {', '.join(op.aliases)})" if op.aliases else ""
     echo(f"{op.name}{also}: {op.description}\n")
+    _section("signatures", [(signature, "") for signature in op.signatures.values()])
     parameters = []
     for name, default in op.params.items():
         notes = ["the axis, also set by seqlen"] * (name == op.axis)
