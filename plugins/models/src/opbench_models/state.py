@@ -60,26 +60,34 @@ def kept(model: nn.Module, device: torch.device) -> Iterator[Callable[[], None]]
 
 
 def _module_restorer(module: nn.Module) -> Callable[[], None]:
-    """A step may bind a name to a new tensor, or switch the mode."""
-    training, weights, buffers = module.training, dict(module._parameters), dict(module._buffers)
+    """A step may bind a name to a new tensor, switch the mode, or note a number such as a cached table's length."""
+    held, weights, buffers = dict(vars(module)), dict(module._parameters), dict(module._buffers)
 
     def restore() -> None:
-        module.training = training
+        for name, value in [*vars(module).items()]:
+            if name not in held and type(value) in (int, float):
+                del vars(module)[name]
+            elif name in held and not name.endswith("_hook") and _is_plain(value) and _is_plain(held[name]):
+                vars(module)[name] = held[name]
         module._parameters.update(weights)
         module._buffers.update(buffers)
 
     return restore
 
 
+def _is_plain(value: object) -> bool:
+    return value is None or isinstance(value, int | float | Tensor)
+
+
 def _optimizer_restorers(optimizer: torch.optim.Optimizer, known: dict[Any, Any]) -> Iterator[Callable[[], None]]:
     """For an optimizer that is about to make its first step here, and for weights that only it knows."""
     state = {weight: dict(values) for weight, values in optimizer.state.items()}
     groups = [
-        {key: value if key == "params" else copy.copy(value) for key, value in group.items()}
+        {key: value if key == "params" or torch.is_tensor(value) else copy.copy(value) for key, value in group.items()}
         for group in optimizer.param_groups
     ]
     others = [weight for group in groups for weight in group["params"] if weight not in known]
-    held = [value for values in state.values() for value in values.values() if torch.is_tensor(value)]
+    held = [value for values in (*state.values(), *groups) for value in values.values() if torch.is_tensor(value)]
     yield from (_Saved(tensor).restore for tensor in (*others, *held))
 
     def restore() -> None:
