@@ -3,17 +3,20 @@
 A model's own code then runs unchanged around a fused loss, and whoever reads `output.logits` gets the right values.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from attrs import define
+from attrs import define, field
 from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from opbench import Unsupported
 from opbench_models.patterns.base import Function
 
+_WAY_OUT = "undo the choices for this call"
 _CASTS = (Tensor.float, Tensor.to, Tensor.contiguous)
 _RESHAPES = (Tensor.view, Tensor.reshape, Tensor.flatten, torch.reshape, torch.flatten)
 _OF_THE_FORM = (
@@ -55,8 +58,10 @@ class _Layer:
 
     weight: Tensor
     loss: Callable[..., Tensor | None]
-    is_computed: bool = False
+    waiting: list["weakref.ref[DeferredLogits]"] = field(factory=list)
+    computed: list[Tensor] = field(factory=list)
     """Once they exist the logits may have been changed in place, so the loss must then be taken from them."""
+    is_fused: bool = False
 
 
 class DeferredLogits(Tensor):
@@ -69,11 +74,17 @@ class DeferredLogits(Tensor):
 
     def computed(self) -> Tensor:
         """The ordinary tensor that this stands for, as it would have been when the layer was called."""
+        while self._layer.waiting:  # All at once, since a copy must not see what is then done to its source.
+            if (other := self._layer.waiting.pop(0)()) is not None:
+                other._filled()
+        return self._filled()
+
+    def _filled(self) -> Tensor:
         if self._real is None:
-            self._layer.is_computed = True
             plain = torch.autocast(self._rows.device.type, enabled=False)
             with torch.inference_mode(self._rows.is_inference()), torch.enable_grad(), plain:
                 self._real = self._make()
+            self._layer.computed.append(self._real)
         return self._real
 
     @classmethod
@@ -83,7 +94,9 @@ class DeferredLogits(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 if func in _OF_THE_FORM:
                     return func(*args, **kwargs)
-                if not logits._layer.is_computed and (result := logits._without_values(func, args[1:], kwargs)):
+                if logits._layer.is_fused and func in (Tensor.register_hook, Tensor.retain_grad):
+                    raise Unsupported(f"the loss was fused, so its gradient does not pass the logits; {_WAY_OUT}")
+                if not logits._layer.computed and (result := logits._without_values(func, args[1:], kwargs)):
                     return result[0]
         args, kwargs = tree_map_only(cls, cls.computed, (args, kwargs))
         return func(*args, **kwargs)
@@ -98,11 +111,12 @@ class DeferredLogits(Tensor):
         rows, layer = self._rows, self._layer
         if func is functional.cross_entropy:
             loss = layer.loss(rows, layer.weight, *args, **kwargs)
+            layer.is_fused |= loss is not None
             is_widened = torch.is_autocast_enabled(rows.device.type)
             return None if loss is None else (loss.to(torch.float32 if is_widened else self.dtype),)
         if torch.is_grad_enabled() or not self.requires_grad:
             followed = follow(func, self, rows, args, kwargs)
-            return followed and (_deferred(*followed, layer, lambda: func(self.computed(), *args, **kwargs)),)
+            return followed and (_deferred(*followed, layer, lambda: func(self._filled(), *args, **kwargs)),)
         return None
 
 
@@ -110,14 +124,17 @@ class _Product(torch.autograd.Function):
     """Ties deferred logits into the graph, for a custom function, which takes a tensor without asking it."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, form: list[Tensor]) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, others: tuple[Tensor, _Layer]) -> Tensor:
+        form, ctx.layer = others
         ctx.save_for_backward(rows, weight)
         return Tensor._make_wrapper_subclass(
-            DeferredLogits, form[0].shape, form[0].stride(), dtype=form[0].dtype, device=rows.device
+            DeferredLogits, form.shape, form.stride(), dtype=form.dtype, device=rows.device
         )
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        if any(real._version for real in ctx.layer.computed):
+            raise Unsupported(f"a custom function took deferred logits that were changed in place; {_WAY_OUT}")
         rows, weight = ctx.saved_tensors
         gradient = gradient.to(rows.dtype)
         return gradient @ weight, gradient.reshape(-1, len(weight)).T @ rows.reshape(-1, rows.shape[-1]), None
@@ -125,8 +142,9 @@ class _Product(torch.autograd.Function):
 
 def _deferred(form: Tensor, rows: Tensor, layer: _Layer, make: Callable[[], Tensor]) -> Tensor:
     with torch._C.DisableTorchFunctionSubclass():
-        logits: DeferredLogits = _Product.apply(rows, layer.weight, [form])  # type: ignore[no-untyped-call]
+        logits: DeferredLogits = _Product.apply(rows, layer.weight, (form, layer))  # type: ignore[no-untyped-call]
     logits._rows, logits._layer, logits._make, logits._real = rows, layer, make, None
+    layer.waiting.append(weakref.ref(logits))
     return logits
 
 
