@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import opbench
-from opbench_models import apply, optimize
+from opbench_models import apply, optimize, race
 from support import models
 from support.models import WORDS, Speller, training_step
 
@@ -75,6 +75,8 @@ def test_calls_within_what_was_verified_get_the_kernel_and_the_others_are_counte
         assert list(model.state_dict()) == keys
         with pytest.raises(opbench.BadInput, match="replaced already"):
             apply(model, done.choices)
+        with pytest.raises(opbench.BadInput, match="have been applied"):
+            optimize(model, done.step)
     assert "forward" not in vars(model.norm)
 
 
@@ -87,7 +89,8 @@ def test_an_applied_model_can_be_copied_pickled_and_compiled(done):
         twin.norm.gain *= 2
     torch.testing.assert_close(twin.norm(x), 2 * expected)
     assert applied.swapped_calls == {"rms_norm": 1}
-    torch.testing.assert_close(pickle.loads(pickle.dumps(model)).norm(x), expected)
+    torch.testing.assert_close((loaded := pickle.loads(pickle.dumps(model))).norm(x), expected)
+    apply(loaded, done.choices).undo()
     torch.testing.assert_close(torch.compile(model.norm, backend="eager")(x), expected)
     applied.undo()
 
@@ -148,6 +151,7 @@ def test_a_step_that_fails_does_nothing_or_cannot_be_repeated_is_one_clear_error
         (lambda: training_step(model, ids, optimizer)() + 1 / 0, "the step failed: ZeroDivisionError"),
         (lambda: None, "did no work on a device"),
         (lambda: model(next(batches)), "cannot be repeated.*input"),
+        (lambda: model.norm(torch.full((2, 32), torch.nan)), "no finite result"),
         ("step", "must be a function"),
     ]:
         with pytest.raises(opbench.OpbenchError, match=message):
@@ -158,6 +162,37 @@ def test_a_step_that_fails_does_nothing_or_cannot_be_repeated_is_one_clear_error
     (tmp_path / "notes.json").write_text("mine")
     with pytest.raises(opbench.BadInput, match="would overwrite"):
         optimize(model, lambda: model(ids), tmp_path / "notes.json")
+
+
+class Attending(torch.nn.Module):
+    def forward(self, x, mask):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, mask)
+
+
+def test_an_attention_kernel_must_take_padding_on_the_left_though_the_step_has_none(write, monkeypatch):
+    plugin = write(
+        "attention.py",
+        """
+        import torch
+        from opbench import Implementation, hookimpl
+
+        def plain(q, k, v, attn_mask, **_):
+            return (q @ k.mT / q.shape[-1] ** 0.5).where(attn_mask, -torch.inf).softmax(-1) @ v
+
+        @hookimpl
+        def opbench_implementations():
+            yield Implementation(
+                op="flash_attention", backend="plain", build=lambda _: plain, features={"explicit_mask"}
+            )
+        """,
+    )
+    monkeypatch.setattr(race, "_finalists", lambda _, entrants, *__: [job for job, _ in entrants])
+    monkeypatch.setitem(race._SETTINGS, "hazards", False)
+    model, x, mask = Attending(), torch.randn(2, 2, 8, 16), torch.ones(2, 1, 8, 8, dtype=torch.bool).tril()
+    with opbench.Engine("in-process"):
+        result = optimize(model, lambda: model(x, mask), backend="plain", plugin=plugin)
+    (swap,) = result.left_out
+    assert swap.reason.startswith("with padding on the left"), swap.reason
 
 
 @pytest.mark.gpu

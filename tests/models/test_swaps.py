@@ -1,6 +1,7 @@
 """Every pattern with the op's `torch` backend put in, against the model's own code. No race or clock is involved."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -12,10 +13,10 @@ from opbench.sdk import registry
 from opbench_models.applying import Applied
 from opbench_models.choices import Kernel
 from opbench_models.outcome import Original
-from opbench_models.patterns.compiled import repeated_blocks
+from opbench_models.patterns.compiled import compiled_forward, repeated_blocks, signature
 from opbench_models.patterns.logits import defer_logits
 from opbench_models.state import kept
-from support.models import WORDS, Speller, training_step
+from support.models import WIDTH, WORDS, Feed, Speller, training_step
 
 CPU = torch.device("cpu")
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -38,7 +39,9 @@ def everything_swapped(model, step):
                 platform="cpu",
                 settings=opbench.Settings(strides=region.strides or None),
             )
-            kernels.append(Kernel(job=job, code=None, sites=(seen.site,), training=seen.training))
+            kernels.append(
+                Kernel(job=job, code=None, sites=(seen.site,), training=seen.training, autocast=seen.autocast)
+            )
     return Applied(model, kernels, CPU)
 
 
@@ -105,6 +108,12 @@ def changed_in_place(logits, target):
     return functional.cross_entropy(flat, target.flatten())
 
 
+def copied_and_then_changed(logits, target):
+    shifted = logits[:, 1:].contiguous()
+    logits.mul_(2)
+    return functional.cross_entropy(shifted.flatten(0, 1), target[:, 1:].flatten())
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize(
     ("use", "is_fused"),
@@ -119,6 +128,7 @@ def changed_in_place(logits, target):
         (lambda y, t: functional.cross_entropy(y.tanh().flatten(0, 1), t.flatten()), 0),
         (lambda y, t: Doubled.apply(y).square().mean(), 0),
         (changed_in_place, 0),
+        (copied_and_then_changed, 0),
     ],
 )
 def test_deferred_logits_behave_as_real_ones_however_they_are_used(use, is_fused, autocast):
@@ -139,6 +149,78 @@ def test_deferred_logits_behave_as_real_ones_however_they_are_used(use, is_fused
         results.append([value, *(leaf.grad for leaf in leaves), logits.detach()])
     torch.testing.assert_close(*results)
     assert len(fused) == is_fused
+
+
+def test_deferred_logits_raise_where_a_gradient_would_be_wrong():
+    x, weight = torch.randn(4, 8, requires_grad=True), torch.randn(WORDS, 8)
+    logits = defer_logits(x, weight, lambda rows, *_, **__: rows.sum())
+    functional.cross_entropy(logits, torch.arange(4))
+    with pytest.raises(opbench.Unsupported, match="the loss was fused"):
+        logits.register_hook(torch.neg)
+    logits.mul_(2)
+    with pytest.raises(opbench.Unsupported, match="changed in place"):
+        Doubled.apply(logits).sum().backward()
+
+
+def llama(**config):
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, **config))
+
+
+@pytest.fixture(scope="module")
+def swapped_llama():
+    model, ids = llama(), torch.randint(WORDS, (2, 9))
+    return model, ids, everything_swapped(model, lambda: model(ids, labels=ids).loss.backward()).install()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, __, output: -output),
+        lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
+        lambda model: model.model.layers[0].mlp.act_fn.eval(),
+        lambda model: setattr(model.model.norm, "variance_epsilon", 1.0),
+        lambda model: setattr(model.model.layers[0].mlp.up_proj, "bias", torch.nn.Parameter(torch.ones(40))),
+        lambda model: setattr(model.lm_head, "bias", torch.nn.Parameter(torch.ones(WORDS))),
+    ],
+)
+def test_a_module_that_is_changed_after_the_swap_runs_its_own_code(swapped_llama, change):
+    model, ids, applied = swapped_llama
+    own, swapped, before = llama(), copy.deepcopy(model), sum(applied.original_calls.values())
+    change(own)
+    change(swapped)
+    torch.testing.assert_close(swapped(ids, labels=ids).logits, own(ids).logits)
+    assert sum(applied.original_calls.values()) == before + 1
+
+
+def test_autocast_that_was_not_proven_gets_no_kernel_and_few_rows_are_not_deferred(swapped_llama):
+    model, ids, applied = swapped_llama
+    before = applied.swapped_calls
+    with torch.autocast("cpu"):
+        model(ids)
+    assert type(model(ids[:, :1]).logits) is torch.Tensor  # Else each decoded token would copy the weight.
+    assert applied.swapped_calls == before
+
+
+def test_a_compiled_block_minds_a_hook_that_comes_later(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda forward, real=torch.compile, **_: real(forward, backend="eager"))
+    block, x = Feed(), torch.randn(2, WIDTH)
+    forward = compiled_forward(Feed.forward, {signature(block, (x,), {})}, lambda _: None)
+    forward(block, x)
+    block.w1.register_forward_hook(lambda _, __, output: -output)
+    torch.testing.assert_close(forward(block, x), block(x))
+
+
+def test_a_cached_length_and_a_learning_rate_in_a_tensor_are_restored():
+    model = llama(max_position_embeddings=4, rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4})
+    untouched, ids = copy.deepcopy(model), torch.randint(WORDS, (2, 9))
+    optimizer = torch.optim.SGD(model.parameters(), lr=(rate := torch.tensor(1.0)))
+    with kept(model, CPU):
+        model(ids)
+        optimizer.step()
+        rate /= 2
+    assert torch.equal(model(ids).logits, untouched(ids).logits)
+    assert (optimizer.param_groups[0]["lr"] is rate, rate) == (True, 1)
 
 
 def test_blocks_that_take_a_cache_are_not_compiled_but_their_parts_are():

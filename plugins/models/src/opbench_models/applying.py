@@ -17,6 +17,7 @@ from opbench_models.choices import Choice, Choices, CompiledBlocks, Kernel, Targ
 from opbench_models.guard import Backend, Counts, Guard
 from opbench_models.patterns.base import Function, Pattern
 from opbench_models.patterns.compiled import compiled_forward
+from opbench_models.patterns.settings import SWAPPED, is_replaced
 from opbench_models.sites import Verifier
 
 
@@ -38,7 +39,7 @@ class Applied:
         guard_of = functools.cache(lambda pattern, *backends: Guard(pattern, backends, self._counts[pattern.op]))
         for (path, pattern), backends in served.items():
             module = model.get_submodule(path)
-            self._forwards[module] = pattern.swapped(self._forward(module), guard_of(pattern, *backends))
+            self._forwards[module] = pattern.swapped(module, self._forward(module), guard_of(pattern, *backends))
         for blocks in (each for each in choices if isinstance(each, CompiledBlocks)):
             for path, signatures in blocks.signatures.items():
                 module, count = model.get_submodule(path), self._counts[blocks.name].add
@@ -46,6 +47,7 @@ class Applied:
         self._forwards = {module: new for module, new in self._forwards.items() if new is not type(module).forward}
         for module, forward in self._forwards.items():
             functools.update_wrapper(forward, type(module).forward).__name__ = "forward"
+            setattr(forward, SWAPPED, True)
 
     @property
     def swapped_calls(self) -> dict[str, int]:
@@ -129,7 +131,7 @@ def device_of(model: nn.Module) -> torch.device | None:
 
 def _require_free(model: nn.Module, choices: Sequence[Choice]) -> None:
     for path in (path for choice in choices for path in choice.swap.modules):
-        if "forward" in vars(model.get_submodule(path)):
+        if is_replaced(model.get_submodule(path)):
             raise ValueError(f"the forward method of {path or 'the model'} has been replaced already; undo that first")
 
 

@@ -25,6 +25,7 @@ class Kernel:
         code: The hash of the code that was measured.
         sites: The sites, which all have one pattern.
         training: Their modules' mode.
+        autocast: The dtype of the autocast that the kernel was proven under, if any.
         sizes: The least and the greatest value of each parameter that may differ from the case's.
         limits: The hazards that the backend did not withstand, and that calls are therefore guarded against.
     """
@@ -33,6 +34,7 @@ class Kernel:
     code: str | None
     sites: tuple[Site, ...]
     training: bool
+    autocast: str | None = None
     sizes: dict[str, tuple[int, int]] = field(factory=dict)
     limits: tuple[str, ...] = ()
 

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from opbench.sdk import Recorder, Span
-from opbench_models.patterns.base import Function, Pattern
+from opbench_models.patterns.base import Function, Pattern, autocast_of
 from opbench_models.patterns.functions import Attention, Rope
 from opbench_models.patterns.gated import gated_patterns, projections
 from opbench_models.patterns.logits import follow
 from opbench_models.patterns.loss import LinearLoss, is_output_layer
 from opbench_models.patterns.modules import module_patterns
 from opbench_models.patterns.redirect import named_globals, redirected, with_globals
+from opbench_models.patterns.settings import is_replaced
 from opbench_models.sites import Site, Verifier
 
 
@@ -31,6 +32,7 @@ class Sighting:
         site: The site.
         module: Its module.
         training: The module's mode.
+        autocast: The dtype of the autocast that a kernel would run under, if any.
         differentiated: Whether the result needs a gradient.
         is_torchs_own: Whether the model's code is already what the op's `torch` backend runs.
     """
@@ -38,6 +40,7 @@ class Sighting:
     site: Site
     module: nn.Module
     training: bool
+    autocast: str | None
     differentiated: bool
     is_torchs_own: bool
 
@@ -80,7 +83,7 @@ class BorderFinder:
         with contextlib.ExitStack() as stack:
             for path, module in model.named_modules():
                 # A forward method that was set on the instance is another tool's, and may do anything.
-                if module not in self._paths and "forward" not in vars(module):
+                if module not in self._paths and not is_replaced(module):
                     self._paths[module] = path
                     self._projections[module] = {module.get_submodule(name): name for name in projections(module)}
                     if listening := self._listening(module):
@@ -194,6 +197,7 @@ class BorderFinder:
             site=site,
             module=module,
             training=module.training,
+            autocast=None if isinstance(pattern, LinearLoss) else autocast_of(output),
             differentiated=output.requires_grad,
             is_torchs_own=is_native,
         )

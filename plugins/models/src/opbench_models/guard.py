@@ -10,7 +10,7 @@ from torch._C._dynamo.guards import TensorGuards
 from opbench import BadCase, Case, Implementation, Op, Unsupported
 from opbench.sdk import HAZARDS, case_of, parse_strides, strides_of, to_json
 from opbench_models.choices import Kernel
-from opbench_models.patterns.base import Function, Pattern
+from opbench_models.patterns.base import Function, Pattern, autocast_of
 
 _ALIGNMENT_BYTES = 16
 _MOST_REMEMBERED = 4096
@@ -52,6 +52,11 @@ class Backend:
         if (key := to_json(case)) not in self._built:
             self._built[key] = self._build(case)
         return self._built[key]
+
+    def least(self, name: str) -> int:
+        """The least value of a parameter that it serves."""
+        least: int = self.choice.sizes[name][0] if name in self.choice.sizes else self.choice.job.case[name]
+        return least
 
     @property
     def is_watched(self) -> bool:
@@ -115,27 +120,30 @@ class Guard:
         self._counts.swapped += 1
         return kernel  # type: ignore[no-any-return]
 
-    def may_fit(self, module: nn.Module, tensors: Sequence[Any]) -> bool:
-        """Whether a call that starts with these tensors could get a kernel, for a border that is completed later."""
-        is_autocast = _are_plain(tensors) and torch.is_autocast_enabled(tensors[0].device.type)
-        is_valid = _are_plain(tensors) and (is_autocast or tensors[0].dtype == tensors[1].dtype)
-        return is_valid and any(_is_its_pass(backend, module, tensors) for backend in self._backends)
+    def may_fit(self, module: nn.Module, x: Tensor, weight: Tensor) -> bool:
+        """Whether a loss of this output layer could get a kernel. Deferring its logits costs a copy of the weight."""
+        if not _are_plain(tensors := (x, weight)) or x.shape[-1:] != weight.shape[-1:]:
+            return False
+        if x.dtype != weight.dtype and not autocast_of(x):
+            return False
+        rows = x.shape[:-1].numel()  # The loss may be given fewer, but never more.
+        return any(rows >= each.least("rows") and _is_its_pass(each, module, tensors) for each in self._backends)
 
     def _look_up(self, state: Hashable, module: nn.Module | None, tensors: Sequence[Any], options: Any) -> Any:
         if not _are_plain(tensors):
             return None, None, None, None
         forms = ((each.shape, each.stride(), each.dtype, each.device, each.requires_grad) for each in tensors)
-        key = (state, torch.is_autocast_enabled(tensors[0].device.type), *forms)
+        key = (state, autocast := autocast_of(tensors[0]), *forms)
         if key not in self._known:
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known.clear()
-            fits = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-            self._known[key] = (state, fits, *self._choose(module, tensors, options))
+            self._known[key] = (state, _test_of_form(tensors, autocast), *self._choose(module, tensors, options))
         self._last = self._known[key]
         return self._last
 
     def _choose(self, module: nn.Module | None, tensors: Sequence[Tensor], options: Any) -> tuple[Any, Any]:
         pattern, backends = self._pattern, [each for each in self._backends if _is_its_pass(each, module, tensors)]
+        backends = [each for each in backends if each.choice.autocast == autocast_of(tensors[0])]
         try:
             params = pattern.params(*tensors, *options) if backends else None
             case = params and case_of(backends[0].op, params, tensors[0].dtype)
@@ -146,6 +154,12 @@ class Guard:
             if kernel := backend.serve(case or {}, inputs):
                 return kernel, backend.allows if backend.is_watched else None
         return None, None
+
+
+def _test_of_form(tensors: Sequence[Tensor], autocast: str | None) -> Function:
+    """torch's guard sees whether autocast is on, but not its dtype."""
+    fits: Function = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return (lambda *others: fits(*others) and autocast_of(others[0]) == autocast) if autocast else fits
 
 
 def _are_plain(tensors: Sequence[Any]) -> bool:

@@ -29,6 +29,7 @@ from opbench_models.applying import device_of, require_module
 from opbench_models.choices import CHOICES, Choices, CompiledBlocks, Kernel, Target
 from opbench_models.outcome import Original
 from opbench_models.patterns.compiled import repeated_blocks
+from opbench_models.patterns.settings import is_swapped
 from opbench_models.proof import Proof, Trial
 from opbench_models.race import Racing, groups_of, race
 from opbench_models.state import kept
@@ -66,6 +67,8 @@ def optimize(
     """
     started = time.monotonic()
     require_module(model)
+    if any(map(is_swapped, model.modules())):
+        raise BadInput("choices have been applied to this model; undo that first, so that its own code is measured")
     if not callable(step):
         raise BadInput(f"the step must be a function that runs the model, not a {type(step).__name__}")
     path, folder = (None if given is None else user_path(given).absolute() for given in (out, run_folder))
@@ -81,7 +84,7 @@ def optimize(
         assert captured.account is not None
         account = captured.account
         if not original.is_telling:
-            raise Unsupported("the step has no result to compare: it must call the model, or return its output or loss")
+            raise Unsupported("the step has no finite result to compare: it must call the model, or return its loss")
         racing = Racing(
             account=account, backends=backends, plugin=[source.files[0] for source in sources], folder=folder
         )

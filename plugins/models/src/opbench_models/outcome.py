@@ -68,7 +68,8 @@ class Original:
     @property
     def is_telling(self) -> bool:
         """Whether the step has any result that a wrong kernel would change."""
-        return any(not name.startswith((_INPUT, "the buffer ")) for name in self._expected)
+        results = (self._truth[name] for name in self._expected if not name.startswith((_INPUT, "the buffer ")))
+        return any(bool((each.float() if each.itemsize == 1 else each).isfinite().any()) for each in results)
 
     def compare(self, other: Outcome) -> Check:
         """Holds the outcome of a changed model against this one, by the usual rule."""

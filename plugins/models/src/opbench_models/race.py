@@ -1,10 +1,12 @@
 """Races the backends on a step's cases and layouts, and verifies those that are worth trying in the model."""
 
+import tempfile
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from attrs import define, field, frozen
 from torch import nn
 
@@ -80,7 +82,7 @@ def groups_of(model: nn.Module, captured: Capture, account: Account) -> list[Gro
     groups: dict[Hashable, Group] = {}
     for region in captured.regions:
         if isinstance(seen := region.site, Sighting) and modules.get(seen.site.module) is seen.module:
-            key = (seen.site.pattern, region.case, region.strides, seen.training, seen.differentiated)
+            key = (seen.site.pattern, region.case, region.strides, seen.training, seen.autocast, seen.differentiated)
             group = groups.setdefault(key, Group(region))
             group.sites[seen.site.module] = seen.site
             group.time_us, group.calls = group.time_us + region.time_us, group.calls + 1
@@ -94,6 +96,11 @@ def race(groups: Sequence[Group], racing: Racing) -> tuple[list[list[Kernel]], l
 
     Hazards take the longest, so only those backends get them that could be chosen.
     """
+    with tempfile.TemporaryDirectory(prefix="opbench-") as scratch:
+        return _race(groups, racing, racing.folder or Path(scratch))
+
+
+def _race(groups: Sequence[Group], racing: Racing, files: Path) -> tuple[list[list[Kernel]], list[Swap]]:
     named = [_TORCH, *racing.backends] if racing.backends else []
     planned = {group: racing.plan(group, named, hazards=False) for group in groups}
     planned = {group: jobs for group, jobs in planned.items() if _entrants(group, jobs, racing)}
@@ -104,7 +111,7 @@ def race(groups: Sequence[Group], racing: Racing) -> tuple[list[list[Kernel]], l
         left_out += [_swap(group, job, row.reason) for job, row in entrants if row.failed]
         baseline = next((rows.get(job_key(job)) for job in jobs if job.backend == _TORCH), None)
         for job in _finalists(group, entrants, baseline, racing.account):
-            checks[group].append((job, _checks(group, job, racing)))
+            checks[group].append((job, _checks(group, job, racing, files)))
     baselines = {group: racing.plan(group, [_TORCH], check_only=True)[0] for group in checks}
     rows = racing.run([*baselines.values(), *(each for own in checks.values() for _, jobs in own for each in jobs)])
     verified: list[list[Kernel]] = []
@@ -147,8 +154,8 @@ def _finalists(
     return [job for job, _ in ranked[:_FINALISTS]]
 
 
-def _checks(group: Group, job: Job, racing: Racing) -> list[Job]:
-    """The case with hazards; then the smallest sizes, odd ones, and the largest."""
+def _checks(group: Group, job: Job, racing: Racing, files: Path) -> list[Job]:
+    """The case with hazards; then the smallest sizes, odd ones, and the largest; then any padding on the left."""
     pattern, case = group.sighting.site.pattern, job.case
     larger = 2 if group.time_us / group.calls > _LONG_CALL_US else 4
     smallest = {name: max(case[name] // _SMALLER, 1) for name in pattern.sizes}
@@ -160,14 +167,29 @@ def _checks(group: Group, job: Job, racing: Racing) -> list[Job]:
     jobs = racing.plan(group, [job.backend], check_only=True)
     for sizes in others:
         jobs += racing.plan(group, [job.backend], sizes, check_only=True, hazards=False)
+    if case.get("mask") == "explicit":
+        jobs += racing.plan(group, [job.backend], check_only=True, hazards=False, inputs=_left_padding(case, files))
     return [each for each in jobs if each.candidate == job.candidate]
+
+
+def _left_padding(case: dict[str, Any], folder: Path) -> str:
+    """A file with a mask that the op never draws: some rows see no key, and others only late ones."""
+    batch, rows, keys = case["batch_size"], case["q_len"], case["kv_len"]
+    padding = torch.arange(batch, 0, -1, device="cpu") * 3 * keys // (4 * batch)
+    causal = torch.ones(rows, keys, dtype=torch.bool, device="cpu").tril(keys - rows)
+    path = folder / f"left-padding-{batch}x{rows}x{keys}.pt"
+    if not path.exists():
+        torch.save({"attn_mask": causal & (torch.arange(keys, device="cpu") >= padding[:, None, None, None])}, path)
+    return str(path)
 
 
 def _objection(checked: Sequence[Result], limits: dict[str, str]) -> str | None:
     """Why a backend may not go into a model. To refuse another size, or to lack the memory for it, is no reason."""
-    wrong = [row for row in checked[1:] if row.failed and row.status not in ("oom", "timeout", "error")]
-    if failed := next((row for row in [checked[0], *wrong] if not row.correct), None):
-        return failed.reason or "it could not be checked"
+    wrong = [row for row in checked[1:4] if row.failed and row.status not in ("oom", "timeout", "error")]
+    if failed := next((row for row in [checked[0], *wrong, *checked[4:]] if not row.correct), None):
+        return "with padding on the left, " * bool(failed.settings.inputs) + (
+            failed.reason or "it could not be checked"
+        )
     for name, why in limits.items():
         if name == "gradient_layout" or name not in HAZARDS or HAZARDS[name].kind not in _GUARDED_KINDS:
             return f"no guard can keep calls clear of its limit {name}: {why}"
@@ -175,7 +197,7 @@ def _objection(checked: Sequence[Result], limits: dict[str, str]) -> str | None:
 
 
 def _kernel(group: Group, job: Job, checked: Sequence[Result], limits: tuple[str, ...]) -> Kernel:
-    pattern, (own, _, odd, _) = group.sighting.site.pattern, checked
+    pattern, (own, _, odd, *_) = group.sighting.site.pattern, checked
     is_choosy = not odd.correct or any(HAZARDS[name].kind == "size" and name != "empty" for name in limits)
     values = {
         name: [row.case[name] for row in checked if row.correct]
@@ -186,6 +208,7 @@ def _kernel(group: Group, job: Job, checked: Sequence[Result], limits: tuple[str
         code=own.code,
         sites=tuple(group.sites.values()),
         training=group.sighting.training,
+        autocast=group.sighting.autocast,
         sizes={name: (min(sizes), max(sizes)) for name, sizes in values.items()},
         limits=limits,
     )

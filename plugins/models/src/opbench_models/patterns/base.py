@@ -49,7 +49,7 @@ class Pattern(ABC):
         """The model's side of the border as a function, or `None` where that is torch's own function for the op."""
 
     @abstractmethod
-    def swapped(self, forward: Function, guard: "Guard") -> Function:
+    def swapped(self, verified: nn.Module, forward: Function, guard: "Guard") -> Function:
         """A forward method that calls the guard's kernel where it has one, and else does what `forward` does."""
 
     def small(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -80,6 +80,13 @@ def call_stand_in(other: nn.Module, *args: Any) -> Any:
     if state() != before:
         raise ValueError("it changes its module")
     return result
+
+
+def autocast_of(x: Tensor) -> str | None:
+    """The dtype that autocast now gives to work on a tensor's device, if it is on."""
+    device = x.device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return str(torch.get_autocast_dtype(device)) if is_on else None
 
 
 def as_matrix(x: Tensor) -> Tensor:

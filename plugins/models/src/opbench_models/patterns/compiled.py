@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from torch.utils._pytree import tree_flatten
 
 from opbench_models.patterns.base import Function
+from opbench_models.patterns.settings import is_replaced
 
 BACKEND = "torch-compile"
 
@@ -44,7 +45,7 @@ def repeated_blocks(model: nn.Module) -> Iterator[dict[str, dict[str, set[str]]]
 
     with contextlib.ExitStack() as hooks:
         for path, module in modules.items():
-            is_block = module._modules and type(module) is not nn.Sequential and "forward" not in vars(module)
+            is_block = module._modules and type(module) is not nn.Sequential and not is_replaced(module)
             if is_block and kinds.count(type(module)) > 1:
                 hooks.enter_context(module.register_forward_pre_hook(functools.partial(note, path), with_kwargs=True))
         yield blocks
@@ -81,4 +82,7 @@ def compiled_forward(forward: Function, signatures: Collection[str], count: Call
 @functools.cache
 def _compiled(forward: Function) -> Function:
     """The module is an argument, so all layers share one compilation. Dropout draws what it does in eager code."""
-    return torch.compile(forward, dynamic=False, options={"fallback_random": True})
+    compiled = torch.compile(forward, dynamic=False, options={"fallback_random": True})
+    # By default torch would pass over a hook that is added to a part of the block later, or to one layer alone.
+    minding_hooks: Function = torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)(compiled)
+    return minding_hooks

@@ -57,7 +57,7 @@ class Rope(Pattern):
         function: Function = named_globals(type(module).forward)[self.function]
         return function
 
-    def swapped(self, forward: Function, guard: "Guard") -> Function:
+    def swapped(self, verified: nn.Module, forward: Function, guard: "Guard") -> Function:
         own = named_globals(forward)[self.function]
 
         def rope(*args: Any, **kwargs: Any) -> Any:
@@ -113,7 +113,7 @@ class Attention(Pattern):
     def own_code(self, module: nn.Module) -> None:
         return None
 
-    def swapped(self, forward: Function, guard: "Guard") -> Function:
+    def swapped(self, verified: nn.Module, forward: Function, guard: "Guard") -> Function:
         own = functional.scaled_dot_product_attention
 
         def attention(*args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from opbench_models.patterns.base import Function, Pattern, are_alike, as_matrix, call_stand_in, matrix_params, stand_in
+from opbench_models.patterns.settings import unchanged_from
 
 if TYPE_CHECKING:
     from opbench_models.guard import Guard
@@ -63,13 +64,15 @@ class Gated(Pattern):
 
         return call
 
-    def swapped(self, forward: Function, guard: "Guard") -> Function:
+    def swapped(self, verified: nn.Module, forward: Function, guard: "Guard") -> Function:
         refused: set[object] = set()
+        is_unchanged = unchanged_from(verified, (*self.sources, self.down))
 
         def swapped_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return forward(module, *args, **kwargs)
-            if kwargs or len(args) != 1 or (refused and _kind_of_call(module, args[0]) in refused):
+            is_border = not kwargs and len(args) == 1 and is_unchanged(module)
+            if not is_border or (refused and _kind_of_call(module, args[0]) in refused):
                 guard.kernel_for(module, ())
                 return forward(module, *args, **kwargs)
             children: Any = module._modules
@@ -105,7 +108,8 @@ class _Stub(nn.Module):
 
 
 def _kind_of_call(module: nn.Module, x: Tensor) -> object:
-    return x.shape, x.dtype, module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(x.device.type)
+    form = x.shape, x.dtype, x.device, x.requires_grad
+    return form, module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(x.device.type)
 
 
 def projections(module: nn.Module) -> list[str]:

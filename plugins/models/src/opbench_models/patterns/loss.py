@@ -45,7 +45,7 @@ class LinearLoss(Pattern):
         if not is_output_layer(module):
             raise ValueError("it is not torch's linear layer without a bias")
 
-    def swapped(self, forward: Function, guard: "Guard") -> Function:
+    def swapped(self, verified: nn.Module, forward: Function, guard: "Guard") -> Function:
         def loss(x: Tensor, weight: Tensor, /, *args: Any, **kwargs: Any) -> Tensor | None:
             labels = self.labels(*args, **kwargs)
             tensors, options = ((x, weight, labels[0]), labels[1:]) if labels else ((), ())
@@ -55,7 +55,7 @@ class LinearLoss(Pattern):
 
         def swapped_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
             if not is_compiling():
-                if len(args) == 1 and guard.may_fit(module, (args[0], module.weight)):
+                if len(args) == 1 and module.bias is None and guard.may_fit(module, args[0], module.weight):
                     return defer_logits(args[0], module.weight, loss)
                 guard.kernel_for(module, ())
             return forward(module, *args, **kwargs)

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from opbench.sdk import registry
 from opbench_models.patterns.base import Function, Pattern, are_alike, as_matrix, call_stand_in, matrix_params, stand_in
+from opbench_models.patterns.settings import unchanged_from
 
 if TYPE_CHECKING:
     from opbench_models.guard import Guard
@@ -37,15 +38,16 @@ class ModulePattern(Pattern):
 
         return call
 
-    def swapped(self, forward: Function, guard: "Guard") -> Function:
+    def swapped(self, verified: nn.Module, forward: Function, guard: "Guard") -> Function:
         names, inputs, result, kernel_for = self.names, self.inputs, self.result, guard.kernel_for
+        is_unchanged = unchanged_from(verified)
 
         def swapped_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if not is_compiling():
                 tensors, weights = args, module._parameters
                 for name in names:
                     tensors += (weights.get(name),)
-                if kernel := kernel_for(module, () if kwargs else tensors):
+                if kernel := kernel_for(module, tensors if not kwargs and is_unchanged(module) else ()):
                     return result(kernel(**inputs(*tensors)), args[0])
             return forward(module, *args, **kwargs)
 
