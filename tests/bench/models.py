@@ -215,7 +215,7 @@ def losses(name, folder):
         model = llama().train()
         optimizer, batches = torch.optim.AdamW(model.parameters(), 1e-4), tokens(model, 8, *sized((4, 2048), (2, 128)))
         curves.append([])
-        with apply(model, folder / "choices.json") if swapped else contextlib.nullcontext():
+        with apply(model, folder / "choices.json") if swapped else contextlib.nullcontext() as applied:
             for number in range(100):
                 loss = model(batches[number % 8], labels=batches[number % 8]).loss
                 loss.backward()
@@ -224,7 +224,11 @@ def losses(name, folder):
                 curves[-1].append(loss.item())
     apart = max(abs(own - other) for own, other in zip(*curves, strict=True)) / curves[0][0]
     figures = {"first": curves[0][0], "last": [curve[-1] for curve in curves], "furthest_apart": apart}
-    return figures, {"the loss follows within 1% of its first value": apart <= 0.01}
+    figures |= {"swapped_calls": applied.swapped_calls, "original_calls": applied.original_calls}
+    return figures, {
+        "the loss follows within 1% of its first value": apart <= 0.01,
+        "every choice was in use": all(applied.swapped_calls.values()),
+    }
 
 
 def host_time():
