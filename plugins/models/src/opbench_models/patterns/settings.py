@@ -1,14 +1,16 @@
 """Whether a module is still what was verified, and whose forward method it has."""
 
 from collections.abc import Callable, Collection
+from operator import itemgetter
 from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
+from typing import Any
 
 from torch import nn
 
 SWAPPED = "is_swapped_by_opbench"
 """An attribute of each forward method that `apply` puts in."""
 _PLAIN = (bool, int, float, str, NoneType, FunctionType, BuiltinFunctionType)
-_TORCHS_OWN = vars(nn.Module()).keys()
+_IGNORED = {"forward", *vars(nn.Module())}
 
 
 def is_replaced(module: nn.Module) -> bool:
@@ -27,15 +29,19 @@ def unchanged_from(module: nn.Module, called: Collection[str | None] = ()) -> Ca
     Its plain attributes must be as they are now, and it must have gained no bias. The same holds for its children,
     which must also have no hooks, apart from those that are still `called` around the kernel.
     """
-    plain = {
-        name: value
-        for name, value in vars(module).items()
-        if type(value) in _PLAIN and name not in _TORCHS_OWN and name != "forward"
-    }.items()
+    names = [name for name, value in vars(module).items() if type(value) in _PLAIN and name not in _IGNORED]
+    pick: Callable[[dict[str, Any]], object] = itemgetter(*names) if names else lambda _: None
+    values = pick(vars(module))
     absent = [name for name, weight in module._parameters.items() if weight is None]
     skipped = [
         (name, type(child), unchanged_from(child)) for name, child in module.named_children() if name not in called
     ]
+
+    def has_its_values(other: nn.Module) -> bool:
+        try:
+            return pick(other.__dict__) == values
+        except KeyError:
+            return False
 
     def is_unchanged(other: nn.Module) -> bool:
         for name in absent:
@@ -47,9 +53,9 @@ def unchanged_from(module: nn.Module, called: Collection[str | None] = ()) -> Ca
                 return False
             if _is_hooked(child) or not is_child_unchanged(child):
                 return False
-        return plain <= other.__dict__.items()
+        return has_its_values(other)
 
-    return is_unchanged
+    return is_unchanged if absent or skipped else has_its_values  # A swapped call has three microseconds in all.
 
 
 def _is_hooked(module: nn.Module) -> bool:
