@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from opbench import Case, Source, plugins
+from opbench import Case, Source
 from opbench.sdk import call_sealed
 from opbench.worker.sealed.judge import access
 
@@ -20,10 +20,8 @@ COMPILING = """
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_nvcc_compiles_in_a_confined_process(write, monkeypatch):
-    declared = [
-        each for plugin in plugins.load_group("vendors", "access") for each in plugin.supplied.get("access", ())
-    ]
-    monkeypatch.setattr(access, "_declared", lambda _: [each for each in declared if each.platform == "nvidia"])
+    declared = access.declared_access("nvidia")
+    monkeypatch.setattr(access, "declared_access", lambda _: declared)
     path = str(write("compiling.py", COMPILING))
     describe = "opbench_kernel_files.formats.setup:describe"
     signature = call_sealed(describe, Source("setup", files=[path]), Case({}), path=path, typed_keys=[])
