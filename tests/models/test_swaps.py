@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import types
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from opbench_models.choices import Kernel
 from opbench_models.outcome import Original
 from opbench_models.patterns.compiled import compiled_forward, repeated_blocks, signature
 from opbench_models.patterns.logits import defer_logits
+from opbench_models.patterns.settings import unchanged_from
 from opbench_models.state import kept
 from support.models import WIDTH, WORDS, Feed, Speller, training_step
 
@@ -191,6 +193,20 @@ def test_a_module_that_is_changed_after_the_swap_runs_its_own_code(swapped_llama
     change(swapped)
     torch.testing.assert_close(swapped(ids, labels=ids).logits, own(ids).logits)
     assert sum(applied.original_calls.values()) == before + 1
+
+
+def test_a_value_that_a_module_reads_from_its_configuration_is_watched():
+    class Norm(torch.nn.Module):
+        def forward(self, x):
+            return x / (x.norm() + self.config.eps)
+
+    norm = Norm()
+    norm.config = types.SimpleNamespace(eps=1e-6, unread=0)
+    is_unchanged = unchanged_from(norm)
+    norm.config.unread = 1
+    assert is_unchanged(copy.deepcopy(norm))
+    norm.config.eps = 1.0
+    assert not is_unchanged(norm)
 
 
 def test_autocast_that_was_not_proven_gets_no_kernel_and_few_rows_are_not_deferred(swapped_llama):
