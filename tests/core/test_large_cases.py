@@ -217,7 +217,7 @@ def test_a_fingerprint_tells_any_change(dtype, monkeypatch):
 
 def test_a_whole_job_holds_under_three_times_its_inputs_and_outputs(monkeypatch):
     monkeypatch.setattr(tensors, "_PIECE", 2**13)
-    monkeypatch.setattr("opbench.worker.hazards.runner._MOST_ELEMENTS", {False: 2**10})
+    monkeypatch.setattr("opbench.worker.hazards.round._MOST_ELEMENTS", {False: 2**10})
     monkeypatch.setattr("opbench.worker.check.guard_bands.GUARD_BYTES", 2**10)
     monkeypatch.setattr("opbench.worker.check.sliced_truth._SLICES", 16)
     monkeypatch.setattr("opbench.worker.compare.tolerance._CHUNK", 2**12)
