@@ -45,7 +45,7 @@ def cosine_op(reference):
     return Op(name="cosine", params={"rows": 512}, dtypes="fp32", inputs=inputs, reference=reference)
 
 
-@pytest.mark.parametrize("faulty", [{torch.float32}, {torch.float64}, {torch.float32, torch.float64}], ids=str)
+@pytest.mark.parametrize("faulty", [[torch.float32], [torch.float64], [torch.float32, torch.float64]], ids=str)
 def test_a_fault_that_a_kernel_shares_with_its_device_is_found_on_the_host(trusted_float64, faulty):
     op = cosine_op(lambda x: x.sin() if x.dtype in faulty and not trusted_float64() else x.cos())
     row = run_here(op, {"sine": lambda x: x.sin()}, check_only=True)["sine"]
