@@ -134,7 +134,9 @@ class HazardRound:
         if (inputs := self._draw(params)) is None:
             return list(jobs)
         self._small = params, inputs
-        refusing = [] if params == self._own else self._try(HazardTrial(hazard="smaller", params=params), jobs)
+        refusing = (
+            [] if params == self._own or chosen else self._try(HazardTrial(hazard="smaller", params=params), jobs)
+        )
         jobs = [job for job in jobs if job not in refusing]
         is_small = _elements(inputs) <= _MOST_ELEMENTS[self._context.platform.asynchronous]
         draw = functools.partial(self._draw, with_truth=False)

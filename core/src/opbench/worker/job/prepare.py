@@ -36,7 +36,8 @@ def prepare(job: Job, worker: WorkerState, part: Sequence[int] | None = None) ->
         def call_once(case: CaseRunner) -> None:
             claimed.enter_context(worker.claims.memory(size := _draw(case.context)))
             with worker.claims.memory(_COPIES * size):
-                _call(case)
+                if not part:  # Its round's own helper makes this call.
+                    _call(case)
 
         def hazards(case: CaseRunner) -> None:
             # A large case may not shrink, and then its truth needs the whole device or the host.

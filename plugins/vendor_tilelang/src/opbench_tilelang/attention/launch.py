@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import tilelang
 import torch
 from torch import Tensor
 
@@ -13,6 +12,7 @@ from opbench_ops_attention import Fused
 from opbench_ops_attention.fused import Operands
 from opbench_tilelang.attention import backward, forward
 from opbench_tilelang.attention.steps import MASKS
+from opbench_tilelang.compiling import compile_kernel
 
 _ALIGNMENT = 8
 """The copy engine needs rows that are multiples of 16 bytes."""
@@ -46,8 +46,8 @@ def compiled(kernel: Callable[..., Any], head_dim: int, dtype: torch.dtype, *mor
 
     Every other size is an argument, so a sweep over lengths, heads and masks compiles at most twice.
     """
-    program = kernel(head_dim, str(dtype).removeprefix("torch."), *more)
-    return tilelang.compile(program, target={"kind": "cuda", "arch": "sm_90a"}, pass_configs=_PASSES)
+    constants = head_dim, str(dtype).removeprefix("torch."), *more
+    return compile_kernel(kernel, *constants, target={"kind": "cuda", "arch": "sm_90a"}, pass_configs=_PASSES)
 
 
 def attend(operands: Operands) -> tuple[Tensor, Tensor]:

@@ -4,19 +4,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import tilelang
 import torch
 
 from opbench import Case, Unsupported
 from opbench.sdk import packed, refuse_second_derivative
+from opbench_tilelang.compiling import compile_kernel
 from opbench_tilelang.embedding import kernels
 
 _LIMIT = 2**30  # Ids, rows and columns are counted in 32 bits, with room for the last block's overhang.
 
 
-@functools.cache
-def _compiled(kernel: Callable[..., Any], *constants: int | str) -> Any:
-    return tilelang.compile(kernel(*constants))
+_compiled = functools.cache(compile_kernel)
 
 
 def _constants(ids: torch.Tensor, values: torch.Tensor) -> tuple[int, int, str]:

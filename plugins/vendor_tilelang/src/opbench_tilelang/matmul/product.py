@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import tilelang
 import torch
 from torch import Tensor
 
 from opbench import Case, Unsupported
 from opbench.sdk import packed
 from opbench_ops_matmul.tiers import LONGEST_FAST_SUM, tier_of
+from opbench_tilelang.compiling import compile_kernel
 from opbench_tilelang.matmul import kernels
 from opbench_tilelang.matmul.kernels import Tile
 
@@ -96,4 +96,4 @@ def anywhere(x: Tensor, weight: Tensor) -> Tensor:
 
 @functools.cache
 def _compiled(kernel: Callable[..., Any], depth: int, cols: int, dtype: torch.dtype, *more: Any) -> Any:
-    return tilelang.compile(kernel(depth, cols, str(dtype).removeprefix("torch."), *more))
+    return compile_kernel(kernel, depth, cols, str(dtype).removeprefix("torch."), *more)

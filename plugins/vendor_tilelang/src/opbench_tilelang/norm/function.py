@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import tilelang
 import torch
 
 from opbench import Case, Unsupported
 from opbench.sdk import packed, refuse_second_derivative
+from opbench_tilelang.compiling import compile_kernel
 from opbench_tilelang.norm import backward, forward
 
 _LIMIT = 2**30  # Rows and columns are counted in 32 bits, with room for the last tile's overhang.
@@ -16,7 +16,7 @@ _LIMIT = 2**30  # Rows and columns are counted in 32 bits, with room for the las
 
 @functools.cache
 def _forward_kernel(cols: int, dtype: str, centred: bool) -> Any:
-    return tilelang.compile(forward.kernel(cols, dtype, centred, forward.choose_spread(cols, dtype)))
+    return compile_kernel(forward.kernel, cols, dtype, centred, forward.choose_spread(cols, dtype))
 
 
 class _Kernels:
@@ -28,7 +28,7 @@ class _Kernels:
         if differentiable:
             spread = backward.choose_spread(cols, dtype)
             self.shares = backward.count_shares(cols, spread, multiprocessors)
-            self.backward = tilelang.compile(backward.kernel(cols, dtype, centred, self.shares, spread))
+            self.backward = compile_kernel(backward.kernel, cols, dtype, centred, self.shares, spread)
 
 
 _compiled = functools.cache(_Kernels)
