@@ -134,8 +134,11 @@ def test_list_doctor_and_calibrate(cli, tmp_path, monkeypatch):
     assert "1000 µs reads" in cli("doctor", "--device=cpu").stdout
 
 
-def test_help_and_reading_results_import_no_torch():
-    code = "import sys, opbench.cli.main as m; m.build(); from opbench import load, run; print('torch' in sys.modules)"
+def test_help_and_reading_results_or_kernel_files_import_no_torch():
+    code = (
+        "import sys, opbench.cli.main as m; m.build(); from opbench import load, run, sdk; "
+        "sdk.load_group('toolchains'); print('torch' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "False\n"
 
 

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 import opbench
@@ -34,3 +37,13 @@ def test_the_other_ops_pass(op):
     keys = {"check_only": True, "dtype": "fp16" if op == "moe" else "fp32", "timeout": 900}
     rows = opbench.run(op, backend="liger", preset="smoke", mode=mode, keys=keys | {"hazards": op != "moe"})
     assert_correct([row for row in rows if not row.case.get("interleaved")])
+
+
+def test_importing_it_leaves_peft_unimported_but_available(write, tmp_path):
+    write("peft.py", "print('peft')")
+    write("liger_kernel/utils.py", "PEFT_AVAILABLE = False\ntry: import peft\nexcept ImportError: pass")
+    write("liger_kernel/ops.py", "from liger_kernel.utils import PEFT_AVAILABLE")
+    write("liger_kernel/__init__.py", "")
+    code = "from opbench_liger.importing import import_ops; print(import_ops().PEFT_AVAILABLE); import peft"
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["True", "peft"]

@@ -20,7 +20,9 @@ def product():
 
 
 def source(product, program, arch):
-    return importlib.import_module("tilelang").compile(program, target={"kind": "cuda", "arch": arch}).get_kernel_source()
+    return (
+        importlib.import_module("tilelang").compile(program, target={"kind": "cuda", "arch": arch}).get_kernel_source()
+    )
 
 
 def test_the_hopper_kernel_compiles_and_keeps_a_product_in_flight(product):

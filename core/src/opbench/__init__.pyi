@@ -12,7 +12,7 @@ from .authoring.extensions import (
     Reporter as Reporter,
 )
 from .authoring.op import Implementation as Implementation, Match as Match, Op as Op
-from .authoring.platform import Platform as Platform, Telemetry as Telemetry
+from .authoring.platform import Platform as Platform
 from .authoring.quantize import QuantFormat as QuantFormat, dequantize as dequantize, quantize as quantize
 from .authoring.timers import EventTimer as EventTimer, Sample as Sample, Timer as Timer
 from .cli.options import run_options as run_options
@@ -36,7 +36,7 @@ from .gate.compare import compare as compare, write_baseline as write_baseline
 from .gate.comparison import Comparison as Comparison, Finding as Finding
 from .hookspecs import hookimpl as hookimpl
 from .model.catalogue import Catalogue as Catalogue, OpInfo as OpInfo
-from .model.device import Device as Device, Environment as Environment, Peaks as Peaks
+from .model.device import Device as Device, Environment as Environment, Peaks as Peaks, Telemetry as Telemetry
 from .model.job import Job as Job
 from .model.result import (
     Check as Check,

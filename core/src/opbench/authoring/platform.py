@@ -8,27 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from attrs import frozen
 
 from opbench.authoring.timers import Action, EventTimer, Timer, WallTimer
 from opbench.errors import Unsupported
-from opbench.model.device import Device
+from opbench.model.device import Device, Telemetry
 from opbench.model.settings import Scope
-
-
-@frozen(kw_only=True)
-class Telemetry:
-    """A device's state at one moment. `None` is what the platform cannot tell.
-
-    Args:
-        clock_mhz: The clock's speed.
-        throttle: Why the clock is being held down; empty if it is not.
-        contended: Whether another program has work on the device.
-    """
-
-    clock_mhz: int | None = None
-    throttle: tuple[str, ...] | None = None
-    contended: bool | None = None
 
 
 class Platform(ABC):

@@ -25,6 +25,8 @@ _MOST_HELPERS = 15
 _FEWEST_JOBS = 4
 """With fewer, starting helpers takes longer than the work."""
 _POLL_SECONDS = 0.05
+_START_SECONDS = 0.1
+"""A driver shares its time among the processes that it is admitting, so those that start together are all late."""
 _HOST_BYTES, _DEVICE_BYTES = 3 * 2**30, 2**30
 """What a helper takes without a claim: for its libraries and compilers, and for its context and small cases."""
 _CLAIMABLE_SHARE = 0.8
@@ -79,7 +81,7 @@ class _Crew:
                 if not (job := tasks.take_call()):
                     return {}
                 self._prepare(self._runner, job)
-            helping = [threads.submit(self._help) for _ in range(self._size)]
+            helping = [threads.submit(self._help, number) for number in range(self._size)]
             while job := tasks.take_call():
                 self._prepare(self._runner, job)
             # Meanwhile it imports and loads what it would otherwise wait for between timings.
@@ -90,7 +92,8 @@ class _Crew:
             helper.result()
         return self._outcomes
 
-    def _help(self) -> None:
+    def _help(self, number: int) -> None:
+        time.sleep(number * _START_SECONDS)
         tasks, backends = self._tasks, set[str]()
         # A device may admit no further process.
         with contextlib.suppress(OpbenchError, Stopped), self._runner.helper() as helper:
@@ -109,7 +112,7 @@ class _Crew:
                 elif taken := tasks.take_round(helper, backends, only_new=False):
                     backends.add(taken.job.backend)
                     self._try_hazards(taken)
-                elif tasks.rounds:
+                elif tasks.may_have_more:
                     time.sleep(_POLL_SECONDS)
                 else:
                     return
@@ -126,6 +129,9 @@ class _Crew:
             self._outcomes.setdefault(series_key(taken.job), {}).update(outcomes)
 
     def _prepare(self, runner: DeviceRunner, job: Job) -> dict[str, HazardOutcome]:
-        row, outcomes = runner.prepare(job, self._share)
-        self._tasks.note(job, row)
+        row = None
+        try:
+            row, outcomes = runner.prepare(job, self._share)
+        finally:
+            self._tasks.note(job, row)
         return outcomes

@@ -47,6 +47,7 @@ class Tasks:
         self.has_hazards = bool(with_hazards)
         self.warm_ups = [_without_hazards(job) for job in with_hazards]
         self._begun: set[Hashable] = set()
+        self._is_in_first_call: dict[Hashable, bool] = {}
         self._assistants: set[DeviceRunner] = set()
         self._quick_calls: Counter[Hashable] = Counter()
         # Each configuration of a kernel compiles anew, though often in less than `_SLOW_SECONDS`.
@@ -57,14 +58,23 @@ class Tasks:
         """Whether enough first calls were slow to show that the compilers' caches do not hold this run."""
         return self._slow_calls >= _TELLING_CALLS
 
+    @property
+    def may_have_more(self) -> bool:
+        """Whether work in progress may yet give an idle helper something to do."""
+        with self._lock:
+            return bool(self.rounds or (self._calls and any(self._is_in_first_call.values())))
+
     def take_call(self, backends: Container[str] | None = None) -> Job | None:
         """The next job that may have something to compile, perhaps of these backends alone."""
         with self._lock:
             while self._calls and self._is_compiled(self._calls[0]):
                 self._calls.popleft()
             for job in self._calls:
-                if (backends is None or job.backend in backends) and not self._is_compiled(job):
+                # One configuration's cases mostly share a kernel, which its first call is compiling.
+                is_waiting = job.config and self._is_in_first_call.get(series_key(job))
+                if (backends is None or job.backend in backends) and not (is_waiting or self._is_compiled(job)):
                     self._calls.remove(job)
+                    self._is_in_first_call.setdefault(series_key(job), True)
                     return job
             return None
 
@@ -110,10 +120,11 @@ class Tasks:
             helped.assistants.discard(assistant)
             self._assistants.discard(assistant)
 
-    def note(self, job: Job, row: Result) -> None:
+    def note(self, job: Job, row: Result | None) -> None:
         """Learns from a first call. One that had to import its compiler has no time, and tells nothing."""
         with self._lock:
-            if row.compile_sec is None and row.status == "ok":
+            self._is_in_first_call[series_key(job)] = False
+            if row is None or (row.compile_sec is None and row.status == "ok"):
                 return
             if (row.compile_sec or 0) < _SLOW_SECONDS:
                 self._quick_calls[series_key(job)] += 1

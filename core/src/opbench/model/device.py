@@ -86,3 +86,18 @@ class Environment:
     versions: dict[str, str] = field(factory=dict)
     precision: dict[str, Any] = field(factory=dict)
     peaks: Peaks = Peaks()
+
+
+@frozen(kw_only=True)
+class Telemetry:
+    """A device's state at one moment. `None` is what the platform cannot tell.
+
+    Args:
+        clock_mhz: The clock's speed.
+        throttle: Why the clock is being held down; empty if it is not.
+        contended: Whether another program has work on the device.
+    """
+
+    clock_mhz: int | None = None
+    throttle: tuple[str, ...] | None = None
+    contended: bool | None = None

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from liger_kernel import ops
 from torch import Tensor
 
 from opbench import Case, Unsupported
+from opbench_liger.importing import import_ops
+
+ops = import_ops()
 
 Call = Callable[..., Any]
 

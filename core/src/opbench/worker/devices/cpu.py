@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-from opbench.authoring.platform import Platform, Telemetry
+from opbench.authoring.platform import Platform
 from opbench.authoring.timers import Action
 from opbench.hookspecs import hookimpl
-from opbench.model.device import Device
+from opbench.model.device import Device, Telemetry
 from opbench.model.settings import SCOPES
 
 _ASSUMED_CACHE_BYTES = 128 * 2**20

@@ -1,8 +1,9 @@
 """The `torch-compile` backend, and keeping torch.compile from quietly running eagerly."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -11,6 +12,11 @@ import torch
 from opbench.authoring.case import Case
 
 _NO_LIMIT = 10**6
+_UNTUNED = {
+    "triton.autotune_pointwise": False,
+    "dynamic_scale_rblock": False,
+    "test_configs.force_filter_reduction_configs": True,
+}
 
 
 def build_compiled(build: Callable[[Case], Callable[..., Any]], case: Case) -> Callable[..., Any]:
@@ -34,14 +40,31 @@ def lift_limits() -> bool:
 @functools.lru_cache(maxsize=1)
 def _forget_unless_repeated(_case: Hashable) -> None:
     """An earlier shape must not shape this one's code; another seed of the same case may share it."""
-    torch.compiler.reset()
+    _reset()
 
 
 def forget_shapes() -> None:
     """Drops what has been compiled, since other shapes would make the next case's code a slower, general one."""
-    if "torch._dynamo" in sys.modules:
+    _reset()
+    _forget_unless_repeated.cache_clear()
+
+
+def _reset() -> None:
+    """A reset imports all of inductor, which takes seconds, and many libraries import dynamo without compiling."""
+    if (frames := sys.modules.get("torch._dynamo.convert_frame")) and frames.input_codes.seen:
         torch.compiler.reset()
-        _forget_unless_repeated.cache_clear()
+
+
+@contextlib.contextmanager
+def without_tuning() -> Iterator[None]:
+    """Within it, inductor compiles one configuration of each kernel, and so need not have the device to itself."""
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    from torch._inductor import config
+
+    with config.patch({name: value for name, value in _UNTUNED.items() if hasattr(config, name)}):
+        yield
 
 
 def runs_eagerly(call: Callable[[], object]) -> bool:

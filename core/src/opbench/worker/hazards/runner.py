@@ -32,7 +32,7 @@ def try_hazards(case: CaseRunner) -> None:
     keys = {job: hazard_key(job.job, context.platform) for job in case.jobs()}
     outcomes = {job: job.job.hazard_outcomes.get(key) or worker.hazard_outcomes.get(key) for job, key in keys.items()}
     if waiting := [job for job, outcome in outcomes.items() if outcome is None]:
-        with contextlib.closing(HazardRound(context, waiting, case.new_target)) as run:
+        with contextlib.closing(HazardRound(context, waiting, case.new_target)) as run, torch_compile.without_tuning():
             outcomes |= (found := run.outcomes())
         worker.announce_hazard(None)  # Not after a fault, which the parent must lay on the hazard.
         for job in waiting if run.is_telling else ():
@@ -50,7 +50,7 @@ def compile_for_hazards(case: CaseRunner, part: int, parts: int) -> None:
     jobs = list(case.jobs())
     for job in jobs:
         job.close()
-    with contextlib.closing(HazardRound(case.context, jobs, case.new_target)) as run:
+    with contextlib.closing(HazardRound(case.context, jobs, case.new_target)) as run, torch_compile.without_tuning():
         run.rehearse(slice(-1 - part, None, -parts))
     case.context.worker.announce_hazard(None)
 

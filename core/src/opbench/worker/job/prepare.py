@@ -36,8 +36,7 @@ def prepare(job: Job, worker: WorkerState, part: Sequence[int] | None = None) ->
         def call_once(case: CaseRunner) -> None:
             claimed.enter_context(worker.claims.memory(size := _draw(case.context)))
             with worker.claims.memory(_COPIES * size):
-                if not part:  # Its round's own helper makes this call.
-                    _call(case)
+                _build(case) if part else _call(case)  # The round's own helper makes the call.
 
         def hazards(case: CaseRunner) -> None:
             # A large case may not shrink, and then its truth needs the whole device or the host.
@@ -59,6 +58,12 @@ def _draw(context: JobContext) -> int:
         with context.worker.claims.memory(_ALL_MEMORY):
             inputs = context.draw(with_truth=False)
     return memory.bytes_of(inputs.values)
+
+
+def _build(case: CaseRunner) -> None:
+    for job in case.jobs():
+        with job.attempt():
+            job.target.build()
 
 
 def _call(case: CaseRunner) -> None:

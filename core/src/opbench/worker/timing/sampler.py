@@ -10,8 +10,9 @@ from statistics import median
 
 from attrs import evolve
 
-from opbench.authoring.platform import Platform, Telemetry
+from opbench.authoring.platform import Platform
 from opbench.authoring.timers import Action, Sample, Timer
+from opbench.model.device import Telemetry
 from opbench.model.result import Launch, Timing
 from opbench.model.settings import Settings
 from opbench.processes.tools import gc_paused
