@@ -11,15 +11,18 @@ import argparse
 import os
 import re
 import runpy
-import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import torch
 
 import opbench
+from opbench.cli.main import main as opbench_command
 
 TARGET_MULTIPLE = 3
 POLL_SECONDS = 0.002
@@ -43,8 +46,15 @@ def free_bytes():
     return torch.cuda.mem_get_info(DEVICE)[0]
 
 
-def measure(problem, command, cap_gb):
-    """The rows, seconds, peak bytes and error output of one command."""
+def least_free_bytes(ended):
+    least = free_bytes()
+    while not ended.wait(POLL_SECONDS):
+        least = min(least, free_bytes())
+    return least
+
+
+def measure(problem, command):
+    """The rows, seconds, peak bytes and output of one command. It runs in this process, which spares its start."""
     with tempfile.TemporaryDirectory() as scratch:
         solution = Path(scratch, "solutions", f"level_1_problem_{number_of(problem)}_sample_0_kernel.py")
         solution.parent.mkdir()
@@ -54,21 +64,20 @@ def measure(problem, command, cap_gb):
             "eval": [solution.parent, "--problems", problem.parent.parent, "--allow-torch"],
         }[command]
         out, log = Path(scratch, "run"), Path(scratch, "log")
-        least = before = free_bytes()
+        before = free_bytes()
         started = time.perf_counter()
-        with log.open("w") as said:
-            running = subprocess.Popen(
-                [sys.executable, "-m", "opbench", command, *words, "--device", DEVICE, "--out", out],
-                stdout=said,
-                stderr=said,
-                env={**os.environ, "OPBENCH_MEMORY_GB": str(cap_gb)},
-            )
-            while running.poll() is None:
-                least = min(least, free_bytes())
-                time.sleep(POLL_SECONDS)
+        with ThreadPoolExecutor(1) as thread, log.open("w") as said, redirect_stdout(said), redirect_stderr(said):
+            ended = threading.Event()
+            least = thread.submit(least_free_bytes, ended)
+            try:
+                opbench_command([command, *map(str, words), "--device", DEVICE, "--out", str(out)])
+            except SystemExit:
+                pass
+            finally:
+                ended.set()
         seconds = time.perf_counter() - started
         rows = [row for results in out.rglob("results.jsonl") for row in opbench.load(results.parent)]
-        return rows, seconds, before - least, log.read_text()
+        return rows, seconds, before - least.result(), log.read_text()
 
 
 def fault_of(rows, said):
@@ -94,13 +103,14 @@ def main():
     problems = [each for each in problems if number_of(each) in only] if only else problems[: options.count]
     if not problems:
         parser.error(f"there is no such problem in {options.kernelbench / 'level1'}")
+    os.environ["OPBENCH_MEMORY_GB"] = str(options.memory_gb)
     ballast = torch.empty(max(free_bytes() - int(options.memory_gb * 1e9), 0), dtype=torch.uint8, device=DEVICE)
     print(f"{torch.cuda.get_device_name(DEVICE)}: {free_bytes() / 1e9:.1f} GB free, {ballast.nbytes / 1e9:.1f} GB held")
     print(f"{'problem':<32}{'GiB':>6}  {'by':<8}{'status':<8}{'seconds':>8}{'peak GiB':>10}{'multiple':>10}  truth")
     faults, multiples = 0, []
     for problem in problems:
         for command in options.by.split(","):
-            rows, seconds, peak, said = measure(problem, command, options.memory_gb)
+            rows, seconds, peak, said = measure(problem, command)
             fault, size = fault_of(rows, said), sizes[problem]
             faults += fault is not None
             multiples.append(peak / size)
