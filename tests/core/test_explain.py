@@ -31,12 +31,18 @@ def launch(start_us=0, duration_us=100, **resources):
         (4.5, Work(read_bytes=12e6), "memory"),
         (200, Work(read_bytes=1e8, flops=1e11), "compute"),
         (200, Work(read_bytes=5e8, flops=1e9), "memory"),
-        (9000, Work(read_bytes=1e8), "compute"),
-        (45, Work(read_bytes=2e6, flops=3e8), "compute"),
+        (9000, Work(read_bytes=1e8), "neither"),
+        (45, Work(read_bytes=2e6, flops=3e8), "neither"),
     ],
 )
 def test_the_limit_is_named(microseconds, work, kind):
     assert bound_of(timed(microseconds, work)).kind == kind
+
+
+def test_a_row_far_from_both_peaks_is_bound_by_neither():
+    slow = timed(9000, Work(read_bytes=1e6, flops=1e11))
+    assert slow.metrics["mbu"] < slow.metrics["mfu"] < 0.1
+    assert "neither memory nor compute limits it" in opbench.explain(slow)
 
 
 @pytest.mark.parametrize(

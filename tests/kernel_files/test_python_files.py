@@ -54,7 +54,7 @@ def test_a_right_kernel_gets_a_report_a_summary_and_a_run_folder(cli, scale):
     assert summary["speedup_vs_reference"] == pytest.approx(baseline.timing.mean_us / row.timing.mean_us)
     assert row.extra["source_sha256"] == hashlib.sha256(scale.read_bytes()).hexdigest()
     assert (row.work.read_bytes, row.work.write_bytes) == (4 * 4 * 33, 4 * 4 * 33)
-    assert f"{summary['bound']}-bound" in outcome.stdout
+    assert ("neither memory" if summary["bound"] == "neither" else f"{summary['bound']}-bound") in outcome.stdout
 
 
 def test_the_last_line_repeats_the_run(cli, write):

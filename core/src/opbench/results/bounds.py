@@ -1,4 +1,4 @@
-"""What limits a timed row: its launches, the memory or the arithmetic."""
+"""What limits a timed row: its launches, the memory, the arithmetic, or none of them."""
 
 from typing import Literal, NamedTuple
 
@@ -15,12 +15,16 @@ _SLIGHT = 0.1
 class Bound(NamedTuple):
     """What limits a kernel, the figures that show it, and what to try."""
 
-    kind: Literal["memory", "compute", "launch"]
+    kind: Literal["memory", "compute", "launch", "neither"]
     evidence: str
     advice: str
 
+    @property
+    def verdict(self) -> str:
+        return "neither memory nor compute limits it" if self.kind == "neither" else f"{self.kind}-bound"
+
     def __str__(self) -> str:
-        return f"{self.kind}-bound: {self.evidence}; {self.advice}"
+        return f"{self.verdict}: {self.evidence}; {self.advice}"
 
 
 def bound_of(row: Result) -> Bound | None:
@@ -36,11 +40,11 @@ def bound_of(row: Result) -> Bound | None:
         return Bound("launch", evidence, "try larger sizes, or fuse it with a neighbour")
     computing = f"{row.metrics['tflops']:,.2f} TFLOP/s, {_share(compute)}" if compute else "no FLOPs were counted"
     advice = "little is left to gain" if max(memory, compute) >= _NEAR_PEAK else _likely_cause(row.timing)
+    if max(memory, compute) < _SLIGHT:
+        evidence = f"both are nearly idle ({moving}; {computing}), so other instructions or latency take the time"
+        return Bound("neither", evidence, advice)
     if compute > memory:
         return Bound("compute", computing, advice)
-    if memory < _SLIGHT:
-        evidence = f"memory is nearly idle ({moving}; {computing}), so instructions or their latency take the time"
-        return Bound("compute", evidence, advice)
     return Bound("memory", moving, advice)
 
 

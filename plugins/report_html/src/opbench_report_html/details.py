@@ -67,7 +67,7 @@ def details(rows: Sequence[Result], report: Report, texts: Texts) -> dict[str, A
             "published": texts[str(row.published) if row.published else None],
             "tflopsSource": texts[peaks.tflops_source],
             "gbpsSource": texts[peaks.gbps_source],
-            "bound": texts[f"{bound.kind}-bound: {bound.advice}" if bound else None],
+            "bound": texts[f"{bound.verdict}: {bound.advice}" if bound else None],
             "hazard": row.hazard,
             "compileSec": finite((row.compile_sec,))[0],
             "limits": [[hazard, texts[text]] for hazard, text in row.limits.items()],
