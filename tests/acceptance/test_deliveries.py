@@ -1,6 +1,7 @@
 """Where truths, implementations and baselines come from."""
 
 import json
+import shutil
 
 import pytest
 
@@ -224,7 +225,11 @@ def test_baselines_that_the_spec_spells_out(accept, perf, words, state):
 
 def test_the_cpu_example(cli, tmp_path):
     folder = EXAMPLES / "softsign"
-    cli("accept", folder / "spec.json", "--backend", folder / "kernel.py", "--device", "cpu", "--out", "out", *QUICK)
+    example = json.loads((folder / "spec.json").read_text())
+    assert "perf" not in example  # With a speed target, the manual's exit code would depend on the machine's load.
+    timed = shutil.copytree(folder, tmp_path / "softsign") / "spec.json"
+    timed.write_text(json.dumps(example | {"perf": {"baseline": "torch", **ANY_RATIO}}))
+    cli("accept", timed, "--backend", folder / "kernel.py", "--device", "cpu", "--out", "out", *QUICK)
     verdict = verdict_in(tmp_path / "out")
     assert (verdict["gate"]["passed"], verdict["precision_verdict"]) == (True, "pass")
     assert all(outcomes(verdict, "performance", "ratio").values())

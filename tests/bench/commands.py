@@ -75,7 +75,9 @@ def bring_files(folder, scale):
     theirs = (XPU_PERF_ROW | {"arguments": {"M": size}} for size in range(1, 100 * scale + 1))
     (folder / "theirs/gemm-torch.jsonl").write_text("\n".join(map(json.dumps, theirs)))
     spec = shutil.copytree(EXAMPLES / "acceptance/softsign", folder / "softsign") / "spec.json"
-    spec.write_text(spec.read_text().replace('"case_target": 24', f'"case_target": {20 * scale}'))
+    perf = {"baseline": "torch", "target_ratio": 0.2, "case_selection": {"include_precision_tags": ["wl"]}}
+    sized = json.loads(spec.read_text().replace('"case_target": 24', f'"case_target": {20 * scale}'))
+    spec.write_text(json.dumps(sized | {"perf": perf}))
     for sample in range(scale):
         candidate = folder / f"candidates/round_{sample}/aten::silu.py"
         candidate.parent.mkdir(parents=True)

@@ -65,7 +65,6 @@ DEPARTURES = {
     r"^(ops/\w+|benchmarks): opbench run": GPU_SIZED,
     r"^README: opbench run rms_norm": GPU_SIZED,
     r"^README: opbench run matmul": smaller("--set K=64 --set N=64"),
-    r"^acceptance: opbench accept .*softsign": Departure("a shared CPU may miss its speed target", exits=(0, 1)),
     r": opbench accept .*(--backend triton|--baseline /tmp/first)": GPU_SIZED,
     r": opbench kernel .*\.cu --against": parsed("it needs a GPU, and is slow to compile; tests/vendor_cuda runs it"),
     r": opbench kernel (?!.*--compile-only).*\.cu\b": Departure("running it needs a GPU", more="--compile-only"),
