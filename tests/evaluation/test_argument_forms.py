@@ -48,6 +48,14 @@ def test_a_keyword_may_be_left_out_only_while_it_asks_for_nothing():
         call(self=1, memory_format=torch.contiguous_format)
 
 
+def test_a_last_memory_format_may_be_left_out_only_while_it_asks_for_nothing():
+    call = caller(lambda self, dtype: self, registry().op("aten::to").signatures["dtype"])
+    given = {"self": 1, "dtype": torch.int8, "non_blocking": False, "copy": False}
+    assert call(**given, memory_format=torch.preserve_format) == 1
+    with pytest.raises(TypeError):
+        call(**given, memory_format=torch.contiguous_format)
+
+
 RANK_ONE_UPDATE = """
 def cublasCgeru_v2(m, n, alpha, x, incx, y, incy, A, lda):
     x, y = (v[::inc] if inc > 0 else v[::-inc].flip(0) for v, inc in ((x, incx), (y, incy)))

@@ -49,10 +49,7 @@ def caller(function: Callable[..., Any], signature: str | None) -> Callable[...,
         for name, texts in idle.items():
             if name in named and str(named[name]) in texts:
                 del named[name]
-        # A Tensor is never a default, and comparing one would be a call of torch's.
-        if undeclared and all(
-            type(given.get(name)) is type(value) and given[name] == value for name, value in undeclared
-        ):
+        if undeclared and all(_is_default(name, given.get(name), default) for name, default in undeclared):
             given = {name: value for name, value in given.items() if name not in dict(undeclared)}
         result = function(*given.values(), **named)
         return next((inputs[name] for name in forms if result is given[name]), result)
@@ -67,6 +64,13 @@ def _undeclared_defaults(function: Callable[..., Any], declared: ast.arguments) 
     count = max(len(declared.args) - function.__code__.co_argcount, 0)
     pairs = zip(declared.args[::-1][:count], declared.defaults[::-1], strict=False)
     return [(argument.arg, default.value) for argument, default in pairs if isinstance(default, ast.Constant)]
+
+
+def _is_default(name: str, value: Any, default: Any) -> bool:
+    if default is None and name in _MEANT_BY_NONE:
+        return value is None or str(value) in _MEANT_BY_NONE[name]
+    # A Tensor is never a default, and comparing one would be a call of torch's.
+    return type(value) is type(default) and value == default
 
 
 def _undeclared_keywords(function: Callable[..., Any], keywords: set[str]) -> set[str]:
