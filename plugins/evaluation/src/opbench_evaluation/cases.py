@@ -102,7 +102,10 @@ def _source(task_set: TaskSet, op: OpInfo, path: Path, candidate: Candidate, *, 
         return definitions.solution_source(path, op.name, backend=BACKEND, candidate=candidate.file)
     if op.name in task_set.problems:
         return kernelbench_candidate(path, op.name, backend=BACKEND, candidate=candidate.file)
-    args = {"op": op.name, "signatures": op.signatures, "candidate": candidate.file, "sha256": candidate.sha256}
+    args: dict[str, Any] = {"op": op.name, "signatures": op.signatures}
+    args |= {"candidate": candidate.file, "sha256": candidate.sha256}
+    if task_set.their_calls:
+        args["their_calls"] = True
     return Source("candidate", {**args, "interpreted": interpreted}, (str(path),))
 
 

@@ -20,7 +20,7 @@ from opbench_evaluation.judging.grader import Grader
 from opbench_evaluation.judging.verdict import Verdict
 from opbench_evaluation.records import Protocol
 from opbench_evaluation.scores import Scores
-from opbench_evaluation.tasks import PathLike, dataset_names, load_task_set
+from opbench_evaluation.tasks import PathLike, dataset_names, load_task_set, names_kernelgenbench
 
 Names = str | Iterable[str]
 
@@ -67,8 +67,10 @@ class Judge:
         queue_size: int = QUEUE_SIZE,
     ) -> None:
         settings = {**(keys or {}), **({"bench.confined": False} if unconfined else {})}
+        dataset = sdk.names(dataset)
         protocol = Protocol(
             datasets=dataset_names(dataset),
+            their_calls=names_kernelgenbench(dataset),
             allow_torch=sdk.switch("allow_torch", allow_torch),
             held_out=sdk.switch("held_out", held_out),
             presets=sdk.names(preset),
@@ -84,6 +86,7 @@ class Judge:
         with contextlib.ExitStack() as resources, self._engine.use():
             resources.callback(self._engine.close)
             task_set = load_task_set(plugin, None if problems is None else sdk.user_path(problems), protocol.datasets)
+            task_set = evolve(task_set, their_calls=protocol.their_calls)
             self.config = EvalConfig(task_set=task_set, protocol=protocol, ops=sdk.names(ops))
             self._asked = {op.name for op in self.config.asked()}
             models = sdk.choose_devices(task_set.catalogue, sdk.devices_of(executor, device))

@@ -16,6 +16,7 @@ from opbench import Case, Implementation, Loader, Op, OpbenchError, Source, hook
 from opbench_evaluation.code_files import LARGEST_CANDIDATE_BYTES, TOO_LARGE, read_code
 from opbench_evaluation.records import BACKEND
 from opbench_evaluation.signatures import caller, function_names, overload_of
+from opbench_evaluation.their_calls import their_arguments, their_caller
 
 _USUAL_IMPORTS = {"torch": "torch", "triton": "triton", "tl": "triton.language"}
 
@@ -32,7 +33,10 @@ def _load_candidate(source: Source) -> Iterator[Implementation]:
         names = function_names(args["op"], args["signatures"], overload)
         for name in names:
             if callable(function := getattr(module, name, None)):
-                return caller(function, args["signatures"].get(overload))
+                signature = args["signatures"].get(overload)
+                if signature and args.get("their_calls"):
+                    return their_caller(args["op"], function, signature)
+                return caller(function, signature)
         raise OpbenchError(f"the file defines no function {' or '.join(names)}")
 
     yield Implementation(
@@ -50,17 +54,19 @@ def _imported(path: Path, sha256: str) -> ModuleType:
     return sdk.import_file(path, code=code, initial={alias: import_module(name) for alias, name in used.items()})
 
 
-def definitions(sources: list[Any], cases: dict[str, dict[str, Any]]) -> dict[str, str]:
+def definitions(sources: list[Any], cases: dict[str, dict[str, Any]], their_calls: bool = False) -> dict[str, str]:
     """What a prompt says of each op's arguments and mathematics, at the given case."""
     known = sdk.registry(sdk.from_data(sources, list[Source]))
-    return {name: _definition(known.op(name), params) for name, params in cases.items()}
+    return {name: _definition(known.op(name), params, their_calls) for name, params in cases.items()}
 
 
-def _definition(op: Op, params: dict[str, Any]) -> str:
+def _definition(op: Op, params: dict[str, Any], their_calls: bool) -> str:
     inputs = op.inputs(Case({**op.params, **params}))
     roles = dict.fromkeys(op.mutates, " (changed in place)") | dict.fromkeys(op.outputs, " (to be written)")
     parts = [f"For {sdk.format_case(params)} the arguments are:\n"]
-    parts += [f"- `{name}`: {_described(value)}{roles.get(name, '')}" for name, value in inputs.items()]
+    for name, value in (their_arguments(op.name, dict(inputs)) if their_calls else inputs).items():
+        own = "" if value is inputs[name] else f", standing for the definition's {_described(inputs[name])}"
+        parts.append(f"- `{name}`: {_described(value)}{own}{roles.get(name, '')}")
     if not op.signatures:
         parts.insert(0, f"Define this function:\n\n    def {op.name.rpartition('::')[2]}({', '.join(inputs)})\n")
     if reference := _source_of(op.reference):

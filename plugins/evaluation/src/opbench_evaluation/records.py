@@ -29,11 +29,14 @@ class Protocol:
     held_out: bool = True
     presets: tuple[str, ...] = ()
     keys: dict[str, Any] = field(factory=dict)
+    their_calls: bool = field(default=False, metadata=SELDOM_SET)
+    """True under KernelGenBench's names for the datasets, where candidates are called as its tests call them."""
 
     def __str__(self) -> str:
         parts = [
             self.name,
             *(f"dataset {name}" for name in self.datasets),
+            *(["KernelGenBench's calls"] if self.their_calls else []),
             "torch allowed" if self.allow_torch else "torch not allowed",
             "held-out cases" if self.held_out else "no held-out cases",
             *(f"preset {name}" for name in self.presets),

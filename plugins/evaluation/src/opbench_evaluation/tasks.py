@@ -44,6 +44,8 @@ class TaskSet:
     catalogue: Catalogue
     sources: tuple[Source, ...]
     problems: dict[str, KernelBenchProblem | DefinedProblem]
+    their_calls: bool = False
+    """Whether candidates are called as KernelGenBench's tests call them."""
 
     @property
     def has_definitions(self) -> bool:
@@ -76,6 +78,11 @@ def dataset_names(given: str | Iterable[str]) -> tuple[str, ...]:
     """The datasets that `--dataset` names. `KernelGenBench` is `all`, and `KernelGenBench-aten` is `aten`."""
     names = (name.lower().removeprefix("kernelgenbench").lstrip("-_") or "all" for name in sdk.names(given))
     return tuple(sorted(set(names)))
+
+
+def names_kernelgenbench(given: str | Iterable[str]) -> bool:
+    """Whether `--dataset` has one of KernelGenBench's own names."""
+    return any(name.lower().startswith("kernelgenbench") for name in sdk.names(given))
 
 
 def _source_of(problem: KernelBenchProblem | DefinedProblem) -> Source:

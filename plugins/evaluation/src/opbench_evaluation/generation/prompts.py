@@ -34,7 +34,8 @@ _WITH_TORCH = "You may call torch."
 def task_texts(config: EvalConfig, ops: Sequence[OpInfo], cases: Cases) -> dict[str, str]:
     """Each op's task, in Markdown."""
     shown = {op.name: [job for job in cases[op.name] if job.label != HELD_OUT] for op in ops}
-    definitions = _definitions([op for op in ops if op.name not in config.task_set.problems])
+    installed = [op for op in ops if op.name not in config.task_set.problems]
+    definitions = _definitions(installed, their_calls=config.protocol.their_calls)
     rules = _RULES.format(torch=_WITH_TORCH if config.protocol.allow_torch else _WITHOUT_TORCH)
     texts = {}
     for op in ops:
@@ -68,14 +69,15 @@ def code_in(reply: str) -> str:
     return textwrap.dedent(defining[-1] if defining else max(blocks, key=len, default=reply)).strip() + "\n"
 
 
-def _definitions(ops: Sequence[OpInfo]) -> dict[str, str]:
+def _definitions(ops: Sequence[OpInfo], *, their_calls: bool) -> dict[str, str]:
     """Arguments are described at the op's smallest case, since they are really made, on the host."""
     if not ops:
         return {}
     sources = list({sdk.to_json(op.source): op.source for op in ops if op.source}.values())
     small = opbench.plan({op.name: {"preset": "smoke"} for op in ops}, backend="torch", device="cpu", sources=sources)
     examples = {job.op: job.case for job in reversed(small)}
-    return dict(sdk.ask_worker("opbench_evaluation.loaders:definitions", sources=sources, cases=examples))
+    question = "opbench_evaluation.loaders:definitions"
+    return dict(sdk.ask_worker(question, sources=sources, cases=examples, their_calls=their_calls))
 
 
 def _op_text(op: OpInfo, definition: str, shown: Sequence[Job]) -> str:

@@ -33,7 +33,7 @@ def make_request(judge: Judge, op: str, *, lock: Path) -> VerifyRequest:
         "device": [device.id for device in judge.devices],
         "plugin": [source.files[0] for source in task_set.sources if source.loader == "plugin"],
         "problems": str(problem.path) if (problem := task_set.problems.get(op)) else None,
-        "dataset": protocol.datasets,
+        "dataset": [f"KernelGenBench-{name}" if protocol.their_calls else name for name in protocol.datasets],
         "allow_torch": protocol.allow_torch,
         "preset": protocol.presets,
         "keys": protocol.keys,

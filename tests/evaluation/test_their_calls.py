@@ -1,0 +1,92 @@
+"""Calls under KernelGenBench's own names for the datasets."""
+
+import pytest
+import torch
+
+import opbench_evaluation
+from opbench import Case
+from opbench.sdk import registry
+from opbench_evaluation.generation.verify import make_request
+from opbench_evaluation.loaders import definitions
+from opbench_evaluation.their_calls import their_arguments, their_caller
+
+GEMM = {"m": 2, "n": 3, "k": 5}
+DECODING = {"sequences": 1, "longest": 3, "heads": 1, "kv_heads": 1, "head_size": 64, "block_size": 16}
+SEQUENCES = {"sequences": 1, "longest": 1, "block_size": 8}
+
+
+def drawn(name, **params):
+    op = registry().op(name)
+    return op.inputs(Case({**op.params, "dtype": op.dtypes[0], **params}))
+
+
+def called(name, function, inputs):
+    return their_caller(name, function, registry().op(name).signatures["default"])(**inputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "params", "key", "shape"),
+    [
+        ("cublas::cublasSgemm_v2", GEMM, "A", (2, 5)),
+        ("cublas::cublasCgemm_v2", GEMM, "A", (5, 2)),
+        ("cublas::cublasSgemmStridedBatched", GEMM | {"batchCount": 4}, "C", (4, 2, 3)),
+        ("cublas::cublasSgemmStridedBatched", GEMM | {"batchCount": 4, "pad": 3}, "C", (4, 1, 18)),
+        ("cublas::cublasSgemvStridedBatched", {"m": 2, "n": 3, "batchCount": 4}, "x", (4, 3)),
+        ("cublas::cublasSger_v2", {"m": 2, "n": 3, "pad": 3}, "A", (2, 3)),
+        ("vllm::cp_gather_cache", SEQUENCES, "dst", (1, 9, 64)),
+        ("vllm::gather_and_maybe_dequant_cache", SEQUENCES, "dst", (1, 1, 576)),
+        ("vllm::paged_attention_v2", DECODING, "k_scale", ()),
+        ("vllm::cutlass_scaled_mm_azp", {"m": 2, "n": 16, "k": 16}, "azp_adj", (16,)),
+    ],
+)
+def test_an_argument_is_the_same_memory_in_their_shape(name, params, key, shape):
+    inputs = drawn(name, **params)
+    view = their_arguments(name, inputs)[key]
+    assert (view.shape, view.data_ptr()) == (shape, inputs[key].data_ptr())
+
+
+def test_arguments_are_keywords_where_their_tests_name_them():
+    def candidate(out, query, key_cache, value_cache, /, **named):
+        assert (named["block_size"], named["alibi_slopes"]) == (16, None)
+        return out
+
+    name = "vllm::paged_attention_v1"
+    assert called(name, candidate, drawn(name, **DECODING)) is None
+
+
+def test_a_keyword_that_the_dispatcher_always_passes_may_be_required():
+    made = called("aten::zeros", lambda size, *, pin_memory: torch.zeros(size, pin_memory=pin_memory), {"size": [2]})
+    assert made.shape == (2,)
+
+
+def test_a_routine_may_return_nothing_or_one_of_its_buffers():
+    inputs = drawn("cublas::cublasZswap_v2", n=3)
+    for candidate in (lambda *_: None, lambda n, x, *_: x):
+        x, y = called("cublas::cublasZswap_v2", candidate, inputs)
+        assert x is inputs["x"]
+        assert y is inputs["y"]
+
+
+def test_a_prompt_gives_the_shapes_that_a_candidate_gets():
+    cases = {"cublas::cublasSgemm_v2": GEMM | {"dtype": "fp32"}}
+    (plain,), (theirs,) = (definitions([], cases, their_calls).values() for their_calls in (False, True))
+    assert "shape [2, 5]" in theirs
+    assert "shape [2, 5]" not in plain
+
+
+RANK_ONE_UPDATE = """
+def cublasSger_v2(m, n, alpha, x, incx, y, incy, A, lda):
+    x, y = (v[::inc] if inc > 0 else v[::-inc].flip(0) for v, inc in ((x, incx), (y, incy)))
+    return A {sign} alpha * torch.outer(x, y)
+"""
+
+
+def test_only_their_dataset_names_ask_for_their_calls(tmp_path):
+    name = "cublas::cublasSger_v2"
+    rules = {"device": "cpu", "allow_torch": True, "held_out": False, "keys": {"check_only": True}}
+    with opbench_evaluation.Judge(dataset="KernelGenBench-cublas", **rules) as judge:
+        assert judge.grade(name, RANK_ONE_UPDATE.format(sign="+")).status == "passed"
+        assert judge.grade(name, RANK_ONE_UPDATE.format(sign="-")).status == "mismatch"
+        assert make_request(judge, name, lock=tmp_path).judge["dataset"] == ["KernelGenBench-cublas"]
+    with opbench_evaluation.Judge(dataset="cublas", **rules) as judge:
+        assert not judge.config.protocol.their_calls
