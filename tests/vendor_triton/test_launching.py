@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from opbench import Unsupported
 from opbench.sdk import registry
@@ -57,61 +58,51 @@ def test_a_kept_kernel_is_launched_as_triton_would_launch_it(driver):
     assert len({function for *_, function in (noted[:5] for noted in driver.launches)}) == len(calls)
 
     driver.launches, driver.stream = [], 7
-    calls.append(((y, None, x), (2**33,), ("logistic", 128)))
+    calls.append(((y, None, x), (2**20,), ("logistic", 128)))
     with mock.patch.object(JITFunction, "run", side_effect=AssertionError("it was dispatched again")):
         for arguments in calls:
             launch(activate, 3, *arguments)
     ours, driver.launches = driver.launches, []
     for tensors, numbers, constants in calls:
-        activate[3,](*tensors, *numbers, *constants, num_warps=4, enable_fp_fusion=True)
+        activate[3,](*tensors, *numbers, *constants, num_warps=4, num_stages=3, enable_fp_fusion=True)
     assert ours == driver.launches
 
 
 @triton.jit
-def typed(x, narrow: tl.int32, wide: tl.int64, real: float, CONSTANT: tl.constexpr):
-    pass
-
-
-@triton.jit
-def untyped(x, count):
+def anything(x, untyped, wide: tl.int64, real: float, CONSTANT: tl.constexpr):
     pass
 
 
 def test_a_kept_kernel_never_gets_a_call_that_triton_would_give_to_another(driver):
-    def needed(arguments, warps):
-        *_, bind = typed.device_caches[driver.device]
-        return bind(*arguments)[1], warps, driver.device
+    def needed(arguments, *options):
+        *_, bind = anything.device_caches[driver.device]
+        return str(bind(*arguments)[1]), options, driver.device
 
     class Compiled:
-        function = object()
+        function = packed_metadata = object()
 
-        def __init__(self, *arguments, num_warps, **_):
-            self.made_for = needed(arguments, num_warps)
+        def __init__(self, *arguments, num_warps, num_stages, **_):
+            self.made_for = needed(arguments, num_warps, num_stages)
 
-        def __getitem__(self, grid):
-            return lambda *_, stream: driver.launches.append((self.made_for, stream))
+        def run(self, *arguments):
+            driver.launches.append((self.made_for, arguments[3]))
 
     def run(kernel, *arguments, **options):
         return Compiled(*arguments, **options)
 
-    tensors = [torch.empty(32, dtype=dtype)[start:] for dtype in (torch.int8, torch.float32) for start in (0, 1, 8)]
-    numbers = [*itertools.product((1, 0, 17, -16), (1, 16, 3, 2**31, 2**33 + 1), (1.0, 0, 1e-6))]
-    calls = [*itertools.product((object(), object()), (4, 8), tensors, numbers, (64, 128))]
+    firsts = [torch.empty(64, dtype=dtype)[start:] for dtype in (torch.int8, torch.float32) for start in (0, 1, 8)]
+    firsts += [TensorDescriptor.from_tensor(x, [block]) for x in firsts[::3] for block in (16, 32)]
+    firsts += [(firsts[0], size, tl.constexpr(rows)) for size in (1, 16, 17) for rows in (16, 32)]
+    numbers = [*itertools.product((1, 1.0, True, 0, 17, -16, 2**31, -(2**31) - 1), (1, 16, 2**33 + 1), (1.0, 0))]
+    calls = [*itertools.product((object(), object()), ((4, 3), (8, 3), (4, 2)), firsts, numbers, (64, 128))]
     with mock.patch.object(JITFunction, "run", run):
-        for driver.device, warps, x, given, constant in calls:
-            launch(typed, 1, (x,), given, (constant,), warps)
+        for driver.device, options, x, given, constant in calls:
+            launch(anything, 1, (x,), given, (constant,), *options)
         driver.launches, wanted = [], []
-        for driver.stream, (driver.device, warps, x, given, constant) in enumerate(calls):
-            launch(typed, 1, (x,), given, (constant,), warps)
-            wanted.append((needed((x, *given, constant), warps), driver.stream))
+        for driver.stream, (driver.device, options, x, given, constant) in enumerate(calls):
+            launch(anything, 1, (x,), given, (constant,), *options)
+            wanted.append((needed((x, *given, constant), *options), driver.stream))
     assert driver.launches == wanted
-
-
-@pytest.mark.usefixtures("driver")
-def test_a_number_without_a_type_is_refused():
-    """Triton would compile a 1 in, and give 32 bits to a first value that fits them."""
-    with pytest.raises(TypeError, match="count of untyped needs a type"):
-        launch(untyped, 1, (torch.empty(1),), (5,), ())
 
 
 ROWS = {"rows": 2, "cols": 32}

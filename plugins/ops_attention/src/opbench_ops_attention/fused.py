@@ -64,11 +64,11 @@ class Fused:
             q = q.reshape(*k.shape[:2], -1, shape[3])
             mask = Mask(q.shape[2], mask.kv_len, mask=mask.mask, lengths=mask.lengths)
         q, k, v = (padded(tensor, self.alignment) for tensor in (q, k, v))
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             output: Tensor = _Differentiable.apply(self, q, k, v, mask, scale)  # type: ignore[no-untyped-call]
         else:
             output = self.forward(Operands(q, k, v, mask, scale))[0]
-        return (output[..., : shape[3]] if output.shape[3] > shape[3] else output).view(shape)
+        return output if output.shape == shape else output[..., : shape[3]].view(shape)
 
 
 def nothing_attended(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

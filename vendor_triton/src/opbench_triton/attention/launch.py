@@ -13,6 +13,7 @@ from opbench_ops_attention.masks import Mask
 from opbench_triton.attention.backward import key_gradients, query_gradients
 from opbench_triton.attention.forward import attend, merge
 from opbench_triton.attention.tiles import HOPPER, Tiles, architecture, backward_tiles, forward_tiles
+from opbench_triton.launching import contiguous, launch
 from opbench_triton.tiling import ceil_div, multiprocessors, power_of_two
 
 _MOST_PARTS = 64
@@ -39,37 +40,24 @@ def forward(
     if parts > 1:
         partial_outputs = log_sums.new_empty((heads, parts, q_len, head_dim))
         partial_log_sums = log_sums.new_empty((heads, parts, q_len))
-    attend[heads * count, parts](
-        q=_described(q, tiles.rows, width),
-        k=_described(k, tiles.keys, width),
-        v=_described(v, width, tiles.keys) if scales else _described(v, tiles.keys, width),
-        output=_described(partial_outputs, tiles.rows, width),
-        log_sums=partial_log_sums,
-        scales=scales,
-        block_counts=blocks[0] if blocks else None,
-        block_order=blocks[1] if blocks else None,
-        tiles=count,
-        span=span,
-        q_blocks=blocks[1].shape[2] if blocks else 0,
-        kv_blocks=blocks[1].shape[3] if blocks else 0,
-        BLOCK=mask.block_size,
-        MASKED=_is_masked(mask, mask.block_size if blocks else tiles.keys),
-        PADDING_ROWS=mask.mask == "causal_valid",
-        **_shared_arguments(operands, tiles),
+    tensors = (
+        _described(q, tiles.rows, width),
+        _described(k, tiles.keys, width),
+        _described(v, width, tiles.keys) if scales else _described(v, tiles.keys, width),
+        _described(partial_outputs, tiles.rows, width),
+        partial_log_sums,
+        contiguous(mask.lengths),
+        scales,
+        *(blocks or (None, None)),
     )
+    by_head = (operands.scale, q.shape[1], q.shape[1] // k.shape[1], operands.band)
+    sizes = (count, span, q_len, mask.kv_len, mask.shift, *(blocks[1].shape[2:] if blocks else (0, 0)))
+    is_masked = _is_masked(mask, mask.block_size if blocks else tiles.keys)
+    constants = (mask.block_size, is_masked, mask.mask == "causal_valid")
+    launch(attend, (heads * count, parts), tensors, (*by_head, *sizes), constants, tiles.warps, tiles.stages)
     if parts > 1:
-        merge[(heads * q_len,)](
-            partial_outputs,
-            partial_log_sums,
-            output,
-            log_sums,
-            q_len,
-            parts,
-            head_dim,
-            power_of_two(parts),
-            width,
-            enable_fp_fusion=True,
-        )
+        joined = (partial_outputs, partial_log_sums, output, log_sums)
+        launch(merge, heads * q_len, joined, (q_len, parts, head_dim), (power_of_two(parts), width))
     return output, log_sums
 
 
@@ -114,7 +102,7 @@ def _span(programs: int, steps: int, device: torch.device) -> int:
 def _shared_arguments(operands: Operands, tiles: Tiles) -> dict[str, Any]:
     q, k, _, mask, scale = operands
     return {
-        "lengths": None if mask.lengths is None else mask.lengths.contiguous(),
+        "lengths": contiguous(mask.lengths),
         "scale": scale,
         "heads": q.shape[1],
         "group": q.shape[1] // k.shape[1],

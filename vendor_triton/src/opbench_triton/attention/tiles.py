@@ -1,5 +1,6 @@
 """The tile sizes of the attention kernels."""
 
+import functools
 from typing import NamedTuple
 
 import triton
@@ -7,6 +8,7 @@ import triton
 from opbench.sdk import is_interpreting_triton
 
 HOPPER = 90
+_INTERPRETED = is_interpreting_triton()
 
 
 def architecture() -> int:
@@ -14,7 +16,12 @@ def architecture() -> int:
 
     That of the GPU which kernels compile for. The interpreter follows Hopper's path.
     """
-    return HOPPER if is_interpreting_triton() else int(triton.runtime.driver.active.get_current_target().arch)
+    return HOPPER if _INTERPRETED else _architecture_of(triton.runtime.driver.active.get_current_device())
+
+
+@functools.cache
+def _architecture_of(_device: object) -> int:
+    return int(triton.runtime.driver.active.get_current_target().arch)
 
 
 class Tiles(NamedTuple):

@@ -13,7 +13,7 @@ from opbench import Case, Unsupported
 from opbench_ops_matmul.grouped import expert_of_each_row
 from opbench_ops_matmul.sorted_moe import sorted_moe
 from opbench_ops_matmul.tiers import tier_of
-from opbench_triton.launching import is_tracked, on_own_device
+from opbench_triton.launching import contiguous, is_tracked, launch, on_own_device
 from opbench_triton.matmul import formats, kernels, plans
 from opbench_triton.matmul.backward import Product
 from opbench_triton.matmul.plans import HOPPER, Gpu, ProductPlan, ProductShape
@@ -79,31 +79,27 @@ def product(
     choose: Callable[[ProductShape, Gpu], ProductPlan] = plans.choose,
 ) -> Tensor:
     """Launches a dense or grouped product. Takes the arguments of either op."""
-    cols, dtype = weight.shape[-1], x.dtype if weight_scale is None else torch.bfloat16
+    rows, cols, dtype = x.shape[0], weight.shape[-1], x.dtype if weight_scale is None else torch.bfloat16
     if not x.numel() or not cols:
-        zeros = x.new_zeros((len(x), cols), dtype=dtype)
-        return (
-            zeros if bias is None else zeros + (bias if offsets is None else bias[expert_of_each_row(offsets, len(x))])
-        )
-    out = x.new_empty((len(x), _rounded_up(cols, kernels.OUT_MULTIPLE)), dtype=dtype)
+        zeros = x.new_zeros((rows, cols), dtype=dtype)
+        return zeros if bias is None else zeros + (bias if offsets is None else bias[expert_of_each_row(offsets, rows)])
+    out = x.new_empty((rows, _rounded_up(cols, kernels.OUT_MULTIPLE)), dtype=dtype)
     experts = 0 if offsets is None else len(offsets)
     weight_scale = None if weight_scale is None else weight_scale.mT.contiguous()
     if weight_scale is not None and x_scale is None:
         x, x_scale = formats.quantize_rows(x)
     elif weight_scale is not None and x_scale is not None and x_scale.dtype == torch.uint8:
         x, x_scale = formats.expand_mx(x, x_scale), None
-        if len(x) > _MOST_ROWS_FOR_FUSED_MX * max(experts, 1):
+        if rows > _MOST_ROWS_FOR_FUSED_MX * max(experts, 1):
             weight, weight_scale = formats.expand_mx(weight.mT, weight_scale).mT, None
     kind = _KINDS.get(x.dtype, "half" if weight_scale is None else "mx")
-    plan = choose(ProductShape(kind, len(x), cols, x.shape[1] * x.itemsize, experts), gpu)
+    plan = choose(ProductShape(kind, rows, cols, x.shape[1] * x.itemsize, experts), gpu)
     parts = out if plan.splits == 1 else out.new_empty((plan.splits, *out.shape), dtype=torch.float32)
-    x_scale = None if x_scale is None else x_scale.contiguous()
+    x_scale = contiguous(x_scale)
     _multiply(gpu, plan, x, weight, parts, x_scale, weight_scale, offsets, bias)
     if plan.splits > 1:
-        grid = (ceil_div(out.numel(), _ADDED_AT_ONCE),)
-        kernels.add_splits[grid](
-            parts, out, out.numel(), plan.splits, power_of_two(plan.splits), _ADDED_AT_ONCE, enable_fp_fusion=True
-        )
+        count, constants = out.numel(), (power_of_two(plan.splits), _ADDED_AT_ONCE)
+        launch(kernels.add_splits, ceil_div(count, _ADDED_AT_ONCE), (parts, out), (count, plan.splits), constants)
     return out if out.shape[1] == cols else out[:, :cols].contiguous()
 
 
@@ -137,31 +133,26 @@ def _multiply(
     # A descriptor cannot stop at the end of a group, and its buffer takes shared memory that other tiles lack.
     tma_store = tma and offsets is None and splits == 1 and tile.rows >= 128 and tile.residents == 1
     programs = min(row_tiles * ceil_div(col_count, tile.cols) * splits, gpu.processors * tile.residents)
-    kernels.multiply[(programs,)](
+    tensors = (
         _described(x, tile.rows, step) if tma else x.contiguous(),
         _described(weight, *weight_tile) if tma else weight.contiguous(),
         _described(out, tile.rows, tile.cols // 2) if tma_store else out,
         x_scale,
         weight_scale,
-        None if bias is None else bias.contiguous(),
+        contiguous(bias),
         table,
-        row_count,
-        col_count,
-        depth,
-        weight.shape[-1],
-        splits,
-        ceil_div(ceil_div(depth, step), splits),
-        ROWS=tile.rows,
-        COLS=tile.cols,
-        DEPTH=step,
-        SUM=tl.int32 if x.dtype == torch.int8 else tl.float32,
-        PACKING=packing,
-        TRANSPOSED=transposed,
-        OVERLAP=tma,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        enable_fp_fusion=True,
     )
+    sizes = (row_count, col_count, depth, weight.shape[-1], splits, ceil_div(ceil_div(depth, step), splits))
+    constants = (
+        tile.rows,
+        tile.cols,
+        step,
+        tl.int32 if x.dtype == torch.int8 else tl.float32,
+        packing,
+        transposed,
+        tma,
+    )
+    launch(kernels.multiply, programs, tensors, sizes, constants, tile.warps, tile.stages)
 
 
 def _rounded_up(count: int, multiple: int) -> int:
