@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from attrs import evolve
 
+from opbench import plugins
 from opbench.authoring.case import Case
 from opbench.authoring.op import Implementation
 from opbench.authoring.timers import Action, WallTimer
@@ -64,10 +65,12 @@ class Server:
         self._channel, self._platform = channel, discovery.activate(platform, device)
         if preload:
             self._platform.preload()
+            plugins.load_group("loaders")
         faulthandler.register(STACK_SIGNAL, progress, all_threads=False)
         result_shapes.ask_judge = self._result_shapes
         self._clocks = ClockWatch(self._platform, progress)
-        self._instruments, self._gate, self._files = Instruments(self._platform), ThreadGate(), FileGuard()
+        self._instruments, self._gate = Instruments(self._platform), ThreadGate()
+        self._files = FileGuard(self._instruments.note_new_code)
         self._libraries = operator_namespaces()
         self._timer = functools.cache(self._platform.timer)
         self._buffer = _NO_BUFFER

@@ -38,6 +38,7 @@ def start(channel: Channel) -> None:
 def preload() -> None:
     """Does once, in the fork server, what each confined process would otherwise wait for."""
     importlib.import_module(_SERVER)
+    importlib.import_module("opbench.logs")  # Plugins do, and they can be loaded only once it is confined.
     require_confinable()
     _ = system_calls.common_filter().program
 

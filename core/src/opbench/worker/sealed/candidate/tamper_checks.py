@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import os
 import sys
 import threading
@@ -46,11 +47,19 @@ class Instruments:
             for owner, name in places
             if callable(value := vars(owner).get(name))
         ]
+        owners, self._names, self._values, _ = zip(*self._originals, strict=True)
+        namespaces = {owner: vars(owner) for owner in set(owners)}
+        self._namespaces = [namespaces[owner] for owner in owners]
         self._tensor_names = set(vars(torch.Tensor))
+        self._may_have_new_code = False
+
+    def note_new_code(self) -> None:
+        """Has functions' code compared from now on. Each look at it is audited, which takes longer than most calls."""
+        self._may_have_new_code = True
 
     def check_unchanged(self) -> None:
         """Rejects code that has replaced any of them."""
-        for owner, name, value, code in self._originals:
+        for owner, name, value, code in self._originals if self._may_have_new_code or not self._are_in_place() else ():
             if vars(owner).get(name) is not value or (code and value.__code__ is not code):
                 raise _tampering(f"the code replaced {_name_of(owner)}.{name}, which the measurement relies on")
         for name in vars(torch.Tensor).keys() - self._tensor_names:
@@ -58,6 +67,12 @@ class Instruments:
                 raise _tampering(f"the code replaced torch.Tensor.{name}, which could compute after the call")
         if torch._C._len_torch_dispatch_stack() or any(_foreign_modes()):
             raise _tampering("the call left a torch mode active, which could compute after the call")
+
+    def _are_in_place(self) -> bool:
+        try:
+            return all(map(operator.is_, map(operator.getitem, self._namespaces, self._names), self._values))
+        except KeyError:
+            return False
 
 
 def _tampering(message: str) -> Rejected:
@@ -133,9 +148,13 @@ class ThreadGate:
 
 
 class FileGuard:
-    """Refuses Python's own writes to the run's files, the judged files and the installed packages."""
+    """Refuses Python's own writes to the run's files, the judged files and the installed packages.
 
-    def __init__(self) -> None:
+    It also calls `on_new_code` when a function is given other code, since a second audit hook would slow every call.
+    """
+
+    def __init__(self, on_new_code: Callable[[], None]) -> None:
+        self._on_new_code = on_new_code
         self._protected: tuple[str, ...] = ()
         self.refused: str | None = None
         sys.addaudithook(self._audit)
@@ -145,6 +164,8 @@ class FileGuard:
         self._protected = tuple(os.path.join(os.path.realpath(path), "") for path in paths)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "object.__setattr__" and arguments[1] == "__code__":
+            self._on_new_code()
         count = bool(arguments[2] & _WRITING) if event == "open" else _CHANGING_EVENTS.get(event)
         if not count:
             return

@@ -1,11 +1,12 @@
 """Ends a sealed process that is out of time, or that hangs."""
 
 import contextlib
+import math
 import os
 import re
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import psutil
@@ -14,7 +15,7 @@ from opbench.worker.sealed.protocol.confinement import STACK_SIGNAL, TIMED_MARK
 
 _LOOKS = 4
 """How often in a row a process must be found making no progress before it counts as hung."""
-_ANSWER_SECONDS = 0.05
+_ANSWER_SECONDS = _TICK_SECONDS = 0.05
 _PIPE_BYTES = 2**16
 _GROWTH_BYTES = 2**24
 """A process that has grown by so much since the last look is building something, such as a model's weights."""
@@ -57,35 +58,62 @@ class Progress:
         self._pipe.close()
 
 
-class Deadline(threading.Thread):
-    """Watches one request. It is a thread and not a timeout, since half a message would block a read for ever.
+class Deadline:
+    """The time limits of one request.
 
     Args:
         seconds: The time that is left.
         hang_seconds: How long the process may go without progress.
         is_progressing: Takes one look at it.
-        kill: Ends it.
     """
 
-    def __init__(
-        self, seconds: float, hang_seconds: float | None, is_progressing: Callable[[], bool], kill: Callable[[], None]
-    ) -> None:
-        super().__init__()
-        self._end, self._is_progressing, self._kill = time.monotonic() + seconds, is_progressing, kill
-        self._interval = min(hang_seconds / _LOOKS if hang_seconds else seconds, threading.TIMEOUT_MAX)
-        self._cancelled = threading.Event()
+    def __init__(self, seconds: float, hang_seconds: float | None, is_progressing: Callable[[], bool]) -> None:
+        self._interval, self._is_progressing = hang_seconds / _LOOKS if hang_seconds else math.inf, is_progressing
+        self._end, self._next_look, self._idle_looks = time.monotonic() + seconds, time.monotonic() + self._interval, 0
         self.has_passed = self.found_hang = False
 
-    def cancel(self) -> None:
-        """Ends the watch."""
-        self._cancelled.set()
+    def is_broken(self) -> bool:
+        """Whether the process must end now."""
+        self.has_passed = (now := time.monotonic()) >= self._end
+        if not self.has_passed and now >= self._next_look:
+            self._idle_looks = 0 if self._is_progressing() else self._idle_looks + 1
+            self._next_look, self.found_hang = time.monotonic() + self._interval, self._idle_looks >= _LOOKS
+        return self.has_passed or self.found_hang
 
-    def run(self) -> None:
-        idle_looks = 0
-        while not self._cancelled.wait(max(min(self._interval, self._end - time.monotonic()), 0)):
-            self.has_passed = time.monotonic() >= self._end
-            idle_looks = 0 if self.has_passed or self._is_progressing() else idle_looks + 1
-            self.found_hang = idle_looks >= _LOOKS
-            if (self.has_passed or self.found_hang) and not self._cancelled.is_set():
-                self._kill()
-                return
+
+class Watchdog:
+    """Calls `kill` when a request breaks its deadline.
+
+    It is a thread and not a timeout, since half a message would block a read for ever. One thread serves a run of
+    requests, since starting it takes longer than most of them.
+    """
+
+    def __init__(self, kill: Callable[[], None]) -> None:
+        self._kill, self._lock, self._is_running = kill, threading.Lock(), False
+        self._deadline: Deadline | None = None
+
+    @contextlib.contextmanager
+    def watching(self, deadline: Deadline) -> Iterator[None]:
+        """Holds the process to a deadline for a block."""
+        with self._lock:
+            if not self._is_running:
+                threading.Thread(target=self._run, daemon=True).start()
+            self._deadline, self._is_running = deadline, True
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._deadline = None
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(_TICK_SECONDS)
+            with self._lock:
+                if (deadline := self._deadline) is None:
+                    self._is_running = False
+                    return
+            if deadline.is_broken():
+                with self._lock:
+                    if self._deadline is deadline:
+                        self._deadline = None
+                        self._kill()

@@ -23,7 +23,7 @@ from opbench.worker.hazards.conditions import TAKE_GIGABYTES, Condition
 from opbench.worker.job.failures import JobFailed
 from opbench.worker.result_shapes import Shapes
 from opbench.worker.sealed.judge import access
-from opbench.worker.sealed.judge.deadline import Deadline, Progress
+from opbench.worker.sealed.judge.deadline import Deadline, Progress, Watchdog
 from opbench.worker.sealed.protocol import shared_buffer
 from opbench.worker.sealed.protocol.messages import (
     MOST_HELD_BYTES,
@@ -87,7 +87,7 @@ class SealedProcess:
             environment = clean.environment() | access.private_variables(folder)
         self._child = Child(_ENTRY, spawn=platform.device.spawn, environment=environment, probe=probe, clean=clean)
         self._child.send(confinement=confinement, platform=platform.name, device=platform.device.id, preload=preload)
-        self._progress = Progress(code.files if code else ())
+        self._progress, self._watchdog = Progress(code.files if code else ()), Watchdog(self._child.kill)
         with self._progress.their_end as pipe:
             self._child.send_descriptor(pipe.fileno())
         self._is_confined = confinement is not None
@@ -211,9 +211,8 @@ class SealedProcess:
         assert self._pid is not None
         hang_timeout, started = None if is_slow else self._hang_timeout, time.monotonic()
         is_progressing = functools.partial(self._progress.is_made, self._pid)
-        deadline = Deadline(self._seconds_left, hang_timeout, is_progressing, self._child.kill)
-        deadline.start()
-        with self._waiting():
+        deadline = Deadline(self._seconds_left, hang_timeout, is_progressing)
+        with self._waiting(), self._watchdog.watching(deadline):
             try:
                 self._child.send(**message)
                 if file:
@@ -231,7 +230,6 @@ class SealedProcess:
                     raise JobFailed("timeout", reason, "hung") from None
                 raise JobFailed("crash", str(death), "killed" if death.was_killed else None) from None
             finally:
-                deadline.cancel()
                 self._seconds_left -= time.monotonic() - started
 
     def rest(self) -> None:
