@@ -12,7 +12,7 @@ from attrs import evolve
 
 from opbench import BadInput, Device, Platform, Scope, Telemetry, Timer, Unsupported, hookimpl
 from opbench.sdk import log
-from opbench_cuda import graphs, sealed_jobs
+from opbench_cuda import graphs, sealed_jobs, triton_start
 from opbench_cuda.cache import Flush
 from opbench_cuda.driver import Driver
 from opbench_cuda.nvml import Monitor, driver_cuda
@@ -88,7 +88,7 @@ class Nvidia(Platform):
         return sealed_jobs.shared_memory(self.torch_device, size, handle)
 
     def preload(self) -> None:
-        sealed_jobs.preload_triton()
+        triton_start.preload()
 
     def side_stream(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._side_stream)

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import importlib
 import os
 import re
 import weakref
@@ -82,28 +81,6 @@ def shared_memory(device: torch.device, size: int, handle: str | None = None) ->
     return torch.as_tensor(allocation, device=device), handle
 
 
-def preload_triton() -> None:
-    """Does Triton's slow start ahead of the first kernel.
-
-    Triton hashes all of its own files before its first kernel, which takes longer than compiling a small one.
-    """
-    with contextlib.suppress(Exception):  # If it is absent or has moved these, the first call does the work.
-        importlib.import_module("triton.runtime.cache").triton_key()
-        importlib.import_module("triton.runtime").driver.active.get_current_target()
-
-
-def preload_for_all() -> None:
-    """Does in the fork server the part of `preload_triton` that needs no device, once for all candidates.
-
-    That includes building Triton's helper library with the C compiler, which no confined process could find cached.
-    """
-    with contextlib.suppress(Exception):
-        importlib.import_module("triton.runtime.cache").triton_key()
-        driver = importlib.import_module("triton.backends.nvidia.driver").CudaDriver()
-        importlib.import_module("triton.runtime").driver.set_active(driver)
-        importlib.import_module("triton.experimental.gluon.nvidia.hopper")  # The first launch looks for its types.
-
-
 @hookimpl
 def opbench_access() -> Iterator[Access]:
     """Declares what the driver, CUPTI, nvcc, Triton and TileLang open."""
@@ -121,7 +98,7 @@ def opbench_access() -> Iterator[Access]:
         ),
         variables=(*_VARIABLES.split(), *_TOOLKIT_VARIABLES, *_FOLDER_VARIABLES),
         # The interpreter must be chosen before Triton is imported.
-        preload=None if is_interpreting_triton() else f"{__name__}:preload_for_all",
+        preload=None if is_interpreting_triton() else "opbench_cuda.triton_start:preload_for_all",
     )
 
 

@@ -1,0 +1,31 @@
+"""Triton's launcher stub is built while its kernel compiles. Stand-ins play Triton 3.6."""
+
+import sys
+import threading
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from opbench_cuda import triton_start
+
+
+def test_each_signatures_stub_is_built_once_and_beside_its_kernel(monkeypatch):
+    both, driver = threading.Barrier(2, timeout=30), mock.Mock(make_launcher=lambda _, signature, __: str(signature))
+    driver.compile_module_from_src.side_effect = lambda **_: both.wait()
+    compiler = SimpleNamespace(compile=lambda kernel, then: then())
+    monkeypatch.setitem(sys.modules, "triton.backends.nvidia.driver", driver)
+    monkeypatch.setitem(sys.modules, "triton.compiler", compiler)
+    triton_start.build_stubs_beside_kernels()
+
+    def kernel(kind):
+        return SimpleNamespace(signature={"n": kind}, constants={})
+
+    compiler.compile(kernel("i32"), then=both.wait)
+    for source in (kernel("i32"), kernel("tensordesc<fp16[8]>"), "kernel.ttir"):
+        assert compiler.compile(source, then=lambda: "compiled") == "compiled"
+    assert driver.compile_module_from_src.call_count == 1
+
+    driver.compile_module_from_src.side_effect = OSError
+    with pytest.raises(ZeroDivisionError):
+        compiler.compile(kernel("i64"), then=lambda: 1 / 0)
