@@ -117,6 +117,11 @@ def test_baselines_and_verdicts_are_reused_and_outlast_a_restart(judge, options)
     assert len(runs(options) - before) == 1
 
 
+def test_a_kill_is_not_remembered_since_the_machine_may_have_been_short_of_memory(judge):
+    first, second = [judge.grade("toy::halve", "import os\nos.kill(os.getpid(), 9)\n") for _ in range(2)]
+    assert (first.status, second.status, first is second) == ("crash", "crash", False)
+
+
 def test_a_killed_worker_neither_fails_a_right_kernel_nor_spares_a_wrong_one_a_hazard(write):
     with Judge(device="cpu", plugin=write("ops.py", FAULTY_MACHINE), keys=KEYS, held_out=False) as judge:
         for source, status in ((SQUARE, "passed"), (WRONG_AT_OTHER_SIZES, "mismatch")):

@@ -189,4 +189,6 @@ def _may_differ_next_time(verdict: Verdict, rows: Sequence[Result]) -> bool:
     if verdict.passed:
         return any(_may_be_chance(row) for row in rows if row.candidate is None)
     own = (row for row in rows if row.candidate == verdict.candidate)
-    return verdict.status in (UNJUDGED, "oom") or any("reference_failed" in row.flags for row in own)
+    return verdict.status in (UNJUDGED, "oom") or any(
+        "reference_failed" in row.flags or row.reason_code in ("killed", "disk_full") for row in own
+    )
