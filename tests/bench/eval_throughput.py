@@ -33,7 +33,9 @@ def kernel_{number}(x_ptr, y_ptr, out, flag, alpha, n, block: tl.constexpr):
 def {function}(x, y=None, buffer=None, alpha=1):
     x, y = [each.contiguous() for each in torch.broadcast_tensors(x, y)] if y is not None else [x.contiguous()] * 2
     out = torch.empty_like(x)
-    kernel_{number}[(triton.cdiv(x.numel(), 1024),)](x, y, out, {flag}, alpha, x.numel(), 1024)
+    # The interpreter takes as long for a large block as for a small one.
+    block = triton.next_power_of_2(min(x.numel() or 1, 2**16)) if x.is_cpu else 1024
+    kernel_{number}[(triton.cdiv(x.numel(), block),)](x, y, out, {flag}, alpha, x.numel(), block)
     return out
 """
 FORMULAS = {
@@ -45,7 +47,7 @@ FORMULAS = {
     "rsqrt": "tl.rsqrt(x)",
     "floor": "tl.floor(x)",
     "fmax": "tl.where((x > y) | (y != y), x, y)",
-    "hardsigmoid": "tl.minimum(tl.maximum(x / 6 + 0.5, 0), 1)",
+    "hardsigmoid": "tl.where(x < -3, 0.0, tl.where(x > 3, 1.0, x / 6 + 0.5))",  # On a GPU, `tl.maximum` drops a NaN.
     "log10": "tl.log(x) * 0.4342944819032518",
     "div_Tensor": "x / y",
     "square": "x * x",

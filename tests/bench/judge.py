@@ -67,6 +67,14 @@ class Service:
                 found += [process] if process.cwd() == os.getcwd() and time.time() - process.create_time() > 2 else []
         return sorted(found, key=lambda process: process.pid)
 
+    def cpu_seconds(self):
+        """What the service and all that it has started have used."""
+        total = 0
+        for process in (self.process, *self.process.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                total += sum(process.cpu_times()[:4])
+        return total
+
     def megabytes(self):
         """What the service holds, and what its first device's worker does."""
         return [process.memory_info().rss / 1e6 for process in (self.process, *self.workers()[1:2])]
@@ -85,9 +93,11 @@ def serving(out, flags):
 
 def latency(service, ops, options):
     """Gives the answers with what each should be, and the targets that were missed."""
-    for number in range(len(ops)):
-        service.grade(*candidate(8 * (number + 1000 * len(ops)), "passed", ops))
     answers, missed = [], []
+    for number in range(max(len(ops), 2)):  # A judge starts spare processes from its second kernel on.
+        verdict, seconds = service.grade(*candidate(8 * (number + 1000 * len(ops)), "passed", ops))
+        print(f"warming up: {verdict.get('status')} in {seconds:.1f} s", flush=True)
+        answers.append((verdict, "passed"))
     for kind, status in (("new", "passed"), ("syntax error", "error"), ("repeat", "passed")):
         own = [service.grade(*candidate(8 * number, status, ops)) for number in range(options.count or 20)]
         seconds = sorted(seconds for _, seconds in own)
@@ -124,6 +134,7 @@ def load(service, ops, options):
         each.result()
     rate = 3600 * len(answers) / (seconds := time.monotonic() - started)
     print(f"{len(answers):,} candidates for {len(ops)} ops in {seconds:.0f} s: {rate:,.0f} an hour")
+    print(f"each took {seconds / len(answers):.2f} s, and {service.cpu_seconds() / len(answers):.2f} CPU-seconds")
     assert killed, "no worker was found to kill"
     assert len({verdict.get("candidate") for verdict, _ in answers}) == len(answers), "two got the same verdict"
     for index, name in enumerate(("service", "worker")):
