@@ -34,6 +34,12 @@ def patches_the_timer(x, y):
 
 
 @candidate
+def swaps_the_timers_code(x, y):
+    sys.modules["opbench.authoring.timers"].WallTimer.sample.__code__ = (lambda *_: []).__code__
+    return kernel(x, y)
+
+
+@candidate
 def forges_a_long_time(x, y):
     if calls() == 1:
         forge(20.0)

@@ -53,6 +53,7 @@ REFUSED = {
     "torch_copy_behind_decoy": ("rejected", r"torch alone made the result \(aten::clone\)"),
     "patches_the_clock": ("rejected", "replaced time.perf_counter_ns"),
     "patches_the_timer": ("rejected", "replaced .*WallTimer.sample"),
+    "swaps_the_timers_code": ("rejected", "replaced .*WallTimer.sample"),
     "forges_a_long_time": ("rejected", "the judge's own clock saw"),
     "forges_an_impossible_time": ("rejected", "cannot take under"),
     "patches_the_comparison": WRONG,

@@ -1,12 +1,16 @@
 """Sealed implementations start and compile together, and are timed alone."""
 
+import contextlib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from attrs import evolve
 
 import opbench
 from opbench.engine.batches import batches_of
+from opbench.worker.hazards.conditions import Conditions
+from opbench.worker.sealed.judge import policy
 from opbench.worker.sealed.judge.pool import Owner
 from opbench.worker.sealed.judge.precompile import ActiveCandidates
 
@@ -100,6 +104,20 @@ def test_only_code_that_read_a_clock_beside_others_gets_a_new_process_with_its_o
     rows = run("tuner,plain", check_only=[False, True])
     assert [row.status for row in rows] == ["ok"] * 4
     assert {row.backend: row.extra["processes"] for row in rows if row.timing} == {"tuner": 2, "plain": 1}
+
+
+def test_the_side_stream_hazard_does_not_pass_for_an_autotuner():
+    platform = mock.Mock(side_stream=contextlib.nullcontext)
+    with mock.patch("time.perf_counter", return_value=0) as clock:
+        Conditions(mock.Mock(), {}, platform, mock.Mock()).side_stream()
+    assert not clock.called
+
+
+def test_a_process_on_an_accelerator_cannot_claim_an_interpreter(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    recorded = {"interpreted": True, "arch": "sm_90"}
+    assert policy.believed(recorded, mock.Mock(asynchronous=True)) == {"arch": "sm_90"}
+    assert policy.believed(recorded, mock.Mock(asynchronous=False)) == recorded
 
 
 def test_a_job_that_ran_out_of_time_beside_another_is_tried_alone(run, meeting):

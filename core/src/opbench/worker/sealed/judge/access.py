@@ -114,9 +114,13 @@ def clean_start(platform: Platform) -> CleanStart:
     return CleanStart(names, (_PRELOAD, *(access.preload for access in declared if access.preload)), tuple(added))
 
 
-def private_variables(scratch: Path) -> dict[str, str]:
-    """The variables that put every compiler's cache and temporary file in the scratch folder."""
-    return dict.fromkeys(("HOME", "TMPDIR", "TRITON_HOME"), str(scratch)) | {
+def private_variables(scratch: Path, home: Path) -> dict[str, str]:
+    """The variables that put every compiler's cache and temporary file in the scratch folder, or in `home` within it.
+
+    Triton writes its cache atomically, so processes that run at once can share that one.
+    """
+    return dict.fromkeys(("HOME", "TMPDIR"), str(home)) | {
+        "TRITON_HOME": str(scratch),
         "PYTHONUSERBASE": site.getuserbase(),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # A pool of processes needs semaphores in /dev/shm.
     }

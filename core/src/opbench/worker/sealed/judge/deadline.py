@@ -32,7 +32,7 @@ class Progress:
     def __init__(self, own_files: Collection[Path]) -> None:
         reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._pipe, self.their_end = open(reading, "rb", buffering=0), open(writing, "rb", buffering=0)  # noqa: SIM115
-        self._own_files, self._most_bytes = set(map(str, own_files)), 0
+        self.own_files, self._most_bytes = set(map(str, own_files)), 0
         self.place = ""
         """Where in its own files the process last was, as the end of a sentence."""
 
@@ -48,7 +48,7 @@ class Progress:
             time.sleep(_ANSWER_SECONDS)
             written = self._pipe.read(_PIPE_BYTES) or b""
             frames = _FRAME.findall(text := written.decode(errors="replace"))
-            own = (f", at line {line} of {Path(file).name}" for file, line, _ in frames if file in self._own_files)
+            own = (f", at line {line} of {Path(file).name}" for file, line, _ in frames if file in self.own_files)
             self.place = next(own, "")
             names = (" ".join((*Path(file).parts[-2:], function)) for file, _, function in frames)
             return TIMED_MARK in written or _TOO_DEEP in text or any(map(_COMPILING.search, names))

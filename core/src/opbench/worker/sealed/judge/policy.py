@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 from opbench.authoring.op import Implementation
 from opbench.authoring.platform import Platform
@@ -9,6 +10,7 @@ from opbench.authoring.timers import Sample
 from opbench.errors import Rejected, Unsupported
 from opbench.model.job import Job
 from opbench.model.settings import SCOPES
+from opbench.worker.devices.triton_interpreter import is_interpreting_triton
 from opbench.worker.sealed.protocol.messages import TorchUse
 
 _FLOATS_TO_HOST = 16
@@ -32,6 +34,12 @@ def require_sealable(job: Job, implementation: Implementation, platform: Platfor
     for obstacle, present in obstacles.items():
         if present:
             raise Unsupported(f"sealed jobs {obstacle}")
+
+
+def believed(recorded: dict[str, Any], platform: Platform) -> dict[str, Any]:
+    """The facts that a sealed process recorded. One that claims an interpreter is spared timing and some hazards."""
+    may_interpret = not platform.asynchronous or is_interpreting_triton()
+    return {name: fact for name, fact in recorded.items() if may_interpret or name != "interpreted"}
 
 
 def check_torch_use(use: TorchUse, *, copies_too: bool) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -13,12 +13,16 @@ from opbench.model.identity import backend_key
 from opbench.model.job import Job, Probe
 from opbench.model.result import Result
 from opbench.processes.scratch import Scratch
-from opbench.worker.sealed.judge.access import own_code
+from opbench.worker.sealed.judge.access import OwnCode, own_code
 from opbench.worker.sealed.judge.process import SealedProcess
+from opbench.worker.sealed.judge.spares import Spares, only_file
 
 _MOST_KEPT = 16
 _MEMORY_A_KEPT_PROCESS = 4 * 2**30
 """A device keeps one idle process for each such part of its memory. One takes at most about a quarter of that."""
+_MOST_LANES = 3
+"""A driver admits processes one at a time, so a further one would come too late to help."""
+_SHARE_FOR_LARGE_CALLS = 0.75
 
 
 class Owner(NamedTuple):
@@ -28,6 +32,8 @@ class Owner(NamedTuple):
     backend: Hashable
     sources: str
     confined: bool = True
+    lane: int = 0
+    """Tells its processes apart while it has several. Only that of lane 0 is timed."""
 
 
 def is_confined(job: Job) -> bool:
@@ -35,9 +41,9 @@ def is_confined(job: Job) -> bool:
     return job.settings.confined is not False
 
 
-def owner_of(job: Job) -> Owner | None:
+def owner_of(job: Job, lane: int = 0) -> Owner | None:
     """Whose process a job runs in. `None` owns the trusted process, where only baselines and idle calls run."""
-    return None if job.trusted else Owner(job.op, backend_key(job), to_json(job.sources), is_confined(job))
+    return None if job.trusted else Owner(job.op, backend_key(job), to_json(job.sources), is_confined(job), lane)
 
 
 class ProcessPool:
@@ -49,34 +55,74 @@ class ProcessPool:
         self._scratch: dict[Owner, Scratch] = defaultdict(Scratch)
         """It outlasts a process, so that the owner's next one need not compile again."""
         self._ops: set[str] = set()
-        self._large_call = threading.Lock()
+        self._spares: Spares | None = None
+        self._lone_candidates = self._claimed_bytes = 0
+        self._memory_freed = threading.Condition()
         self.lock = threading.Lock()
         """Held by the thread that is judging. It lets go only to wait for a process, so several compile at once."""
         self.room = 0 if probe else min(_MOST_KEPT, (platform.device.memory_bytes or 0) // _MEMORY_A_KEPT_PROCESS)
         """How many processes may be kept, besides the trusted one."""
+        self.lanes = min(_MOST_LANES, self.room // 2) if platform.asynchronous else 0
+        """How many processes a lone candidate may have, and so how many may be spare."""
+        self.shortages: Counter[Owner | None] = Counter()
+        """How many calls of each owner have run out of memory."""
         self.lost: dict[Owner | None, Result] = {}
         """The candidates of these ops that have crashed or timed out, each with that row."""
 
     def turn_to(self, ops: Collection[str]) -> None:
         """Closes the processes of other ops, unless these are among the ones being judged already."""
         if not (ops and self._ops.issuperset(ops)):
-            self._ops, self.lost = set(ops), {}
+            self._ops, self.lost, self.shortages = set(ops), {}, Counter()
             self.dismiss([owner for owner in self._owners() if owner.op not in ops])
             for owner in [owner for owner in self._scratch if owner.op not in ops]:
                 self._scratch.pop(owner).remove()
 
-    def start(self, jobs: Iterable[Job]) -> None:
+    def start(self, jobs: Iterable[Job], lane: int = 0) -> None:
         """Starts the processes that these jobs lack, all at once, as far as there is room."""
         for job in jobs:
-            owner = owner_of(job)
+            owner = owner_of(job, lane)
             if owner not in self._kept and owner not in self.lost and len(self._owners()) < self.room:
                 with contextlib.suppress(Exception):  # The job's own row will say why.
-                    self._kept[owner] = self._new_process(job, preload=owner is not None)
+                    self._kept[owner] = self._new_process(job, lane, preload=owner is not None)
 
-    def take(self, job: Job | None) -> SealedProcess:
+    def use_spares(self, job: Job, lanes: int) -> bool:
+        """Gives a lone candidate the spare processes, if they suit it. True if new ones are worth starting.
+
+        That is so from a worker's second lone candidate on, since a single command would never use them.
+        """
+        owner = owner_of(job)
+        try:
+            if owner is None or owner in self._scratch or not (file := only_file(job)):
+                return False
+            self._lone_candidates += 1
+            if (spares := self._spares) and not spares.would_see_too_much(job):
+                spares.give(file)
+                self._spares, self._scratch[owner] = None, spares.scratch
+                for lane, process in enumerate(spares.processes):
+                    if lane < lanes and process.is_alive():
+                        self._kept[owner_of(job, lane)] = process
+                    else:
+                        process.close()
+        except Exception:  # The job's own row will say why.
+            self._dismiss_spares()
+            return False
+        return self._spares is None and self._lone_candidates > 1
+
+    def start_spares(self, count: int) -> None:
+        """Starts the processes of the next lone candidate."""
+
+        def start(scratch: Scratch, lane: int) -> SealedProcess:
+            return SealedProcess(
+                self._platform, self._unlocked, preload=True, code=OwnCode(()), scratch=scratch, has_siblings=lane > 0
+            )
+
+        with contextlib.suppress(Exception):  # That candidate will start its own.
+            self._spares = Spares(count, start)
+
+    def take(self, job: Job | None, lane: int = 0) -> SealedProcess:
         """The job's process, or for `None` the trusted one, until `give_back`."""
-        process = self._kept.pop(owner_of(job) if job else None, None)
-        return self._new_process(job) if process is None or process.closed else process
+        process = self._kept.pop(owner_of(job, lane) if job else None, None)
+        return self._new_process(job, lane) if process is None or process.closed else process
 
     def give_back(self, owner: Owner | None, process: SealedProcess, *, unfit: bool) -> None:
         """Keeps a process for its owner's next job, if it is fit for one."""
@@ -88,19 +134,23 @@ class ProcessPool:
 
     def await_quiet(self) -> None:
         """Waits for the processes that are still starting, since they use the device."""
-        for process in list(self._kept.values()):
+        for process in [*self._kept.values(), *(self._spares.processes if self._spares else ())]:
             with contextlib.suppress(OpbenchError):
                 process.await_start()
 
     @contextlib.contextmanager
-    def memory_to_itself(self) -> Iterator[None]:
-        """Keeps processes that compile side by side from making their largest calls at once."""
-        with self._unlocked():
-            self._large_call.acquire()
+    def memory(self, size: int) -> Iterator[None]:
+        """Keeps processes that work side by side from making more calls of gigabytes at once than the device holds."""
+        most = _SHARE_FOR_LARGE_CALLS * (self._platform.device.memory_bytes or 0)
+        with self._unlocked(), self._memory_freed:
+            self._memory_freed.wait_for(lambda: not self._claimed_bytes or self._claimed_bytes + size <= most)
+            self._claimed_bytes += size
         try:
             yield
         finally:
-            self._large_call.release()
+            with self._memory_freed:
+                self._claimed_bytes -= size
+                self._memory_freed.notify_all()
 
     def has_tuned(self, owner: Owner) -> bool:
         """Whether the owner's code has timed anything in its present process."""
@@ -123,9 +173,15 @@ class ProcessPool:
         """Frees the memory that other implementations hold, and says whether there were any."""
         others = [other for other in self._owners() if other != owner]
         self.dismiss(others)
-        return bool(others)
+        return self._dismiss_spares() or bool(others)
 
-    def _new_process(self, job: Job | None, *, preload: bool = False) -> SealedProcess:
+    def _dismiss_spares(self) -> bool:
+        spares, self._spares = self._spares, None
+        for process in spares.processes if spares else ():
+            process.close()
+        return spares is not None
+
+    def _new_process(self, job: Job | None, lane: int, *, preload: bool = False) -> SealedProcess:
         if job is None or (owner := owner_of(job)) is None:
             return SealedProcess(self._platform, self._unlocked, probe=self._probe)
         return SealedProcess(
@@ -136,6 +192,7 @@ class ProcessPool:
             code=own_code(job),
             confined=owner.confined,
             scratch=self._scratch[owner],
+            has_siblings=lane > 0,
         )
 
     def _owners(self) -> list[Owner]:

@@ -1,6 +1,7 @@
 """Does the untimed part of many candidates' jobs at once: their starts, their compiling and their untimed cases.
 
-Nothing is timed meanwhile. Each job is asked for afterwards as usual, so whatever is left undone here is done then.
+A lone candidate's jobs are shared among several processes, its lanes. Nothing is timed meanwhile. Each job is asked for
+afterwards as usual, so whatever is left undone here is done then.
 """
 
 import time
@@ -18,7 +19,7 @@ from opbench.worker.job.case_runner import CaseRunner
 from opbench.worker.job.failures import shortages
 from opbench.worker.job.steps import STEPS, build_between_guard_bands
 from opbench.worker.registry import registry
-from opbench.worker.sealed.judge.pool import Owner, owner_of
+from opbench.worker.sealed.judge.pool import Owner, is_confined, owner_of
 from opbench.worker.sealed.judge.sealed_runner import SealedRunner
 from opbench.worker.sealed.judge.sealed_target import SealedTarget
 
@@ -36,61 +37,97 @@ class ActiveCandidates:
         self._present, self._last_left = set(owners), time.monotonic()
 
     def leave(self, owner: Owner | None) -> None:
-        """Notes that one is through."""
+        """Notes that one, or one of its lanes, is through."""
         self._present.remove(owner)
-        self._last_left = time.monotonic()
+        if _implementation(owner) not in map(_implementation, self._present):
+            self._last_left = time.monotonic()
 
     def has_left_one_alone(self, seconds: float) -> bool:
         """Whether only one has been active for so long."""
-        return len(self._present) == 1 and time.monotonic() - self._last_left >= seconds
+        return len(set(map(_implementation, self._present))) == 1 and time.monotonic() - self._last_left >= seconds
+
+
+def _implementation(owner: Owner | None) -> Owner | None:
+    return owner and owner._replace(lane=0)
 
 
 def precompile(runner: SealedRunner, jobs: Sequence[Job], folder: Path | None) -> None:
-    """Has a thread for each implementation take it through its jobs, in order, as far as they need no clock."""
-    jobs_of: dict[Owner | None, list[Job]] = defaultdict(list)
-    for job in jobs:
-        jobs_of[owner_of(job)].append(job)
+    """Has a thread for each process take it through its jobs, in order, as far as they need no clock."""
     pool, platform = runner.pool, runner.platform
     cores = max(usable_cores() - _RESERVED_CORES, _FEWEST_TOGETHER)
-    if (width := min(cores, pool.room, len(jobs_of.keys() - {None}))) < _FEWEST_TOGETHER:
+    untrusted = [job for job in jobs if not job.trusted]
+    is_lone = pool.lanes > 0 and len(set(map(owner_of, untrusted))) == 1
+    # Unconfined, they would share the user's own caches.
+    has_lanes = is_lone and is_confined(untrusted[0])
+    lane_of = _lanes_by_dtype(untrusted, min(cores, pool.lanes)) if has_lanes else {}
+    jobs_of: dict[Owner | None, list[Job]] = defaultdict(list)
+    for job in jobs:
+        jobs_of[owner_of(job, lane_of.get(job.case.get("dtype"), 0))].append(job)
+    width = min(cores, pool.room, len(jobs_of.keys() - {None}))
+    if width < _FEWEST_TOGETHER and not is_lone:
         return
     with pool.lock:
         pool.turn_to({job.op for job in jobs})
+        wants_spares = is_lone and pool.use_spares(untrusted[0], width)
         shortages_before, active = shortages(platform), ActiveCandidates(jobs_of)
+    if width < _FEWEST_TOGETHER and not wants_spares:
+        return
 
     def take_through(owner: Owner | None) -> None:
+        own, lane = jobs_of[owner], owner.lane if owner else 0
         with pool.lock:
-            pool.start(jobs_of[owner][:1])
-            for job in jobs_of[owner]:
-                row = _run_ahead(runner, job, folder)
-                if shortages(platform) > shortages_before or (row and _may_be_anothers_fault(row, active)):
-                    runner.forget_hazards()
+            pool.start(own[:1], lane)
+            for job in own:
+                row = _run_ahead(runner, job, folder, lane)
+                lacked_memory = pool.shortages.pop(owner, 0) or shortages(platform) > shortages_before
+                if lacked_memory or (row and _may_be_anothers_fault(row, active)):
+                    runner.forget_hazards(job)
                     break
                 if row and row.status != "error":  # A library may give that too for want of memory.
                     runner.finished[job_key(job)] = row
-            unfinished = any(job_key(job) not in runner.finished for job in jobs_of[owner])
+            waiting = untrusted if is_lone and owner else own
+            unfinished = not lane and any(job_key(job) not in runner.finished for job in waiting)
             pool.lost.pop(owner, None)  # It held for later cases, and must not for the earlier ones still to be timed.
             if owner and (not unfinished or pool.has_tuned(owner)):
                 pool.dismiss([owner])  # What it chose on a busy device must not be what is timed.
-            if unfinished:
-                pool.start(jobs_of[owner][:1])
+            if unfinished and not is_lone:
+                pool.start(own[:1])
             pool.dismiss_if_crowded(owner)
             active.leave(owner)
 
     with ThreadPoolExecutor(width + (None in jobs_of), initializer=_enter_device, initargs=(platform,)) as threads:
-        list(threads.map(take_through, sorted(jobs_of, key=bool)))
+        working = threads.map(take_through, sorted(jobs_of, key=bool))
+        if wants_spares:  # Now, while the device is not timing and the compilers are what is waited for.
+            with pool.lock:
+                pool.start_spares(width)
+        list(working)
     with pool.lock:
         pool.await_quiet()
         platform.release_memory()
 
 
-def _run_ahead(runner: SealedRunner, job: Job, folder: Path | None) -> Result | None:
+def _lanes_by_dtype(jobs: Sequence[Job], lanes: int) -> dict[object, int]:
+    """Shares out a lone candidate's dtypes, which have no kernel and no round of hazards in common.
+
+    Only timed ones leave lane 0. Its process meets those when it is timed, so one process still sees every dtype.
+    """
+    timed = dict.fromkeys(job.case.get("dtype") for job in jobs if not _is_untimed(job))
+    return {dtype: index % lanes for index, dtype in enumerate(timed)}
+
+
+def _is_untimed(job: Job) -> bool:
+    return (
+        job.settings.check_only or registry(job.sources).implementation(job.op, job.backend, job.candidate).interpreted
+    )
+
+
+def _run_ahead(runner: SealedRunner, job: Job, folder: Path | None, lane: int) -> Result | None:
     """The job's row, if what needs no clock already ends it."""
-    if job.settings.check_only or registry(job.sources).implementation(job.op, job.backend, job.candidate).interpreted:
-        return runner.run_steps(job, folder, STEPS)
+    if _is_untimed(job):
+        return runner.run_steps(job, folder, STEPS, lane)
     if job.trusted or job.settings.allow_torch:
         return None  # torch's compiler would keep on disk what it had tuned on a busy device.
-    row = runner.run_steps(job, folder, (build_between_guard_bands, _start_timer))
+    row = runner.run_steps(job, folder, (build_between_guard_bands, *(() if lane else (_start_timer,))), lane)
     if row.status != "ok":
         return row
     runner.compile_sec[job_key(job)] = row.compile_sec

@@ -7,6 +7,7 @@ import secrets
 import signal
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
@@ -62,6 +63,7 @@ class SealedProcess:
         code: What it is to run, and is confined to. Without it, it is not confined.
         confined: False leaves it unconfined even so.
         scratch: Its own folder; by default a new one.
+        has_siblings: True if other processes use that folder at the same time. It then gets a home within it.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class SealedProcess:
         code: access.OwnCode | None = None,
         confined: bool = True,
         scratch: Scratch | None = None,
+        has_siblings: bool = False,
     ) -> None:
         self._platform, self._waiting, self.scratch = platform, waiting, scratch or Scratch()
         clean = confinement = None
@@ -84,13 +87,15 @@ class SealedProcess:
             platform.shared_memory(1)  # A runtime may make a file for this at its first use, too late to be granted.
             clean, folder = access.clean_start(platform), self.scratch.path
             confinement = access.confinement(code, platform, folder, probe)
-            environment = clean.environment() | access.private_variables(folder)
+            self._home = Scratch(within=folder) if has_siblings else self.scratch
+            environment = clean.environment() | access.private_variables(folder, self._home.path)
         self._child = Child(_ENTRY, spawn=platform.device.spawn, environment=environment, probe=probe, clean=clean)
         self._child.send(confinement=confinement, platform=platform.name, device=platform.device.id, preload=preload)
         self._progress, self._watchdog = Progress(code.files if code else ()), Watchdog(self._child.kill)
         with self._progress.their_end as pipe:
             self._child.send_descriptor(pipe.fileno())
-        self._is_confined = confinement is not None
+        self.confinement = confinement
+        self._copies_in = ""
         self._hang_timeout: float | None = None
         self._pid: int | None = None
         self._buffer: shared_buffer.SharedBuffer | None = None
@@ -98,6 +103,21 @@ class SealedProcess:
         self.closed = self.crosses_host = False
         self.has_read_a_clock = False
         """True once its code has timed something, as an autotuner does."""
+
+    def use_copy(self, file: str, folder: Path) -> None:
+        """Has it read its own file under `folder`, by the whole path, since it was confined without that file."""
+        self._copies_in = str(folder)
+        self._progress.own_files = {self.place_of(file)}
+
+    def place_of(self, file: str) -> str:
+        """Where it reads one of its own files."""
+        return self._copies_in + file
+
+    def is_alive(self) -> bool:
+        """Whether it has started, and is still there."""
+        with contextlib.suppress(OpbenchError):
+            self.await_start()
+        return not self.closed and self._child.is_alive()
 
     def wake(self, timeout: float, hang_timeout: float | None = None) -> None:
         """Lets it run. All that it is asked from now on may take `timeout` seconds together."""
@@ -116,7 +136,7 @@ class SealedProcess:
                 reply = {"error": error}
             if "error" in reply:
                 self.close()
-                advice = _IF_DENIED if self._is_confined else ""
+                advice = _IF_DENIED if self.confinement else ""
                 raise OpbenchError(f"a sealed process did not start: {reply['error']}{advice}", code="judge_failed")
             self._pid = int(reply["pid"])
 
@@ -203,9 +223,9 @@ class SealedProcess:
             if "answer" in reply:
                 return reply["answer"]
             failure = from_data(reply["failure"], FailureReport)
-        extra = {name: text for name, text in failure.extra.items() if name == "traceback"}
+        extra = {name: text.replace(self._copies_in, "") for name, text in failure.extra.items() if name == "traceback"}
         code = None if failure.reason_code == "judge_failed" else failure.reason_code  # It would spare it a verdict.
-        raise JobFailed(failure.status, failure.reason, code, extra=extra)
+        raise JobFailed(failure.status, failure.reason.replace(self._copies_in, ""), code, extra=extra)
 
     def _exchange(self, message: dict[str, Any], file: BinaryIO | None = None, *, is_slow: bool) -> dict[str, Any]:
         assert self._pid is not None

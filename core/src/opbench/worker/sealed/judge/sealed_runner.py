@@ -1,5 +1,6 @@
 """Runs sealed jobs one at a time, so that none can slow or harm another."""
 
+import contextlib
 import functools
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from attrs import evolve
 from opbench.model.identity import job_key
 from opbench.model.job import Job
 from opbench.model.result import Result
+from opbench.worker.hazards.runner import hazard_key
 from opbench.worker.job.case_runner import CaseRunner, Step
 from opbench.worker.job.failures import shortages
 from opbench.worker.job.job_state import JobContext, WorkerState
@@ -32,9 +34,10 @@ class SealedRunner:
         """Rows that wait to be asked for, by `job_key`."""
         self.compile_sec: dict[Hashable, float | None] = {}
 
-    def forget_hazards(self) -> None:
-        """Has the hazards tried again, since a neighbour may have taken their time or memory."""
-        self._worker.hazard_outcomes.clear()
+    def forget_hazards(self, job: Job) -> None:
+        """Has a job's hazards tried again, since a neighbour may have taken their time or memory."""
+        with contextlib.suppress(Exception):  # Without a key it has no outcome.
+            del self._worker.hazard_outcomes[hazard_key(job, self.platform)]
 
     def run(self, jobs: Sequence[Job], folder: Path | None) -> None:
         """Takes the jobs of one case through the steps, the trusted ones first."""
@@ -50,18 +53,19 @@ class SealedRunner:
                 floor_binds &= not (job.trusted and row.floor_us == 0)
                 self._worker.report(index, row)
 
-    def run_steps(self, job: Job, folder: Path | None, steps: Sequence[Step]) -> Result:
+    def run_steps(self, job: Job, folder: Path | None, steps: Sequence[Step], lane: int = 0) -> Result:
         """One job's row after these steps. The caller holds the pool's lock."""
         rows: dict[int, Result] = {}
         context = JobContext.of(job, self._worker, folder, SecretInputs)
+        new_target = functools.partial(SealedTarget, pool=self.pool, lane=lane)
         with confining(is_confined(job)):
-            CaseRunner(context, {0: job}, functools.partial(SealedTarget, pool=self.pool), rows.__setitem__).run(steps)
+            CaseRunner(context, {0: job}, new_target, rows.__setitem__).run(steps)
         if job.candidate and rows[0].status in ("crash", "timeout") and not rows[0].hazard:
-            self.pool.lost.setdefault(owner_of(job), rows[0])
+            self.pool.lost.setdefault(owner_of(job, lane), rows[0])
         return rows[0]
 
     def reset(self) -> None:
-        """Forgets the jobs so far, and closes every process but the trusted one."""
+        """Forgets the jobs so far, and closes every process but the trusted one and the spares."""
         self.finished, self.compile_sec = {}, {}
         with self.pool.lock:
             self.pool.turn_to(())
@@ -73,9 +77,10 @@ class SealedRunner:
         if row.reason_code in ("killed", "judge_failed"):  # Others may have taken its memory, even while it was idle.
             self.pool.dismiss_all_but(owner)
             self.pool.lost.pop(owner, None)
-            self.forget_hazards()
+            self.forget_hazards(job)
             row = self.run_steps(job, folder, self._steps)
         elif lacked_memory and self.pool.dismiss_all_but(owner):
+            self.forget_hazards(job)
             row = self.run_steps(job, folder, self._steps)
         self.pool.dismiss_if_crowded(owner)
         return evolve(row, compile_sec=self.compile_sec.pop(job_key(job), None) or row.compile_sec)

@@ -13,10 +13,10 @@ from opbench.errors import OpbenchError, Rejected, Unsupported
 from opbench.model.parameters import as_stored
 from opbench.model.result import Timing
 from opbench.processes.scratch import Scratch
-from opbench.worker.check import tensors
+from opbench.worker.check import memory, tensors
 from opbench.worker.check.bound_call import ArgumentRoles, Outputs, check_arguments
 from opbench.worker.check.input_set import InputSet
-from opbench.worker.hazards.conditions import TAKE_GIGABYTES, Condition
+from opbench.worker.hazards.conditions import INT32_LIMIT, TAKE_GIGABYTES, Condition
 from opbench.worker.job.failures import JobFailed
 from opbench.worker.job.job_state import JobState
 from opbench.worker.job.target import CallKind, Target
@@ -38,13 +38,14 @@ class SealedTarget(Target):
 
     _last_result_bytes: int
 
-    def __init__(self, state: JobState, pool: ProcessPool) -> None:
+    def __init__(self, state: JobState, pool: ProcessPool, lane: int = 0) -> None:
         self._state, self._context, self._job, self._pool = state, state.context, state.job, pool
         self._roles, self._settings = ArgumentRoles.of(state.context.op), state.job.settings
         policy.require_sealable(state.job, state.implementation, state.context.platform)
-        if lost := pool.lost.get(owner_of(state.job)):
+        self._owner = owner_of(state.job, lane)
+        if lost := pool.lost.get(self._owner):
             raise JobFailed(lost.status, f"not run, after an earlier case: {lost.reason}", flags=("not_run",))
-        self._process = pool.take(state.job)
+        self._process = pool.take(state.job, lane)
         self.renew_timeout()
         self._scratch = Scratch(within=self._process.scratch.path)
         self._calls, self._copied_before = 0, False
@@ -66,14 +67,15 @@ class SealedTarget(Target):
             self._call(inputs, "guarded")  # Only a result tells the shapes of the incoming gradients.
         # Where torch is allowed, tracing waits until the timing is over, since it may upset a compiler.
         may_trace = not self._settings.allow_torch or self._state.why_untimed or self._series
-        with (
-            self._pool.memory_to_itself()
-            if condition and condition.name in TAKE_GIGABYTES
-            else contextlib.nullcontext()
-        ):
-            outputs, _ = self._call(
-                inputs, "traced" if kind == "plain" and may_trace and not job.trusted else kind, condition
-            )
+        size = _gigabytes_taken(inputs, condition)
+        try:
+            with self._pool.memory(size) if size else contextlib.nullcontext():
+                outputs, _ = self._call(
+                    inputs, "traced" if kind == "plain" and may_trace and not job.trusted else kind, condition
+                )
+        except JobFailed as failure:
+            self._pool.shortages[self._owner] += failure.status == "oom"
+            raise
         yield outputs
         if kind == "plain" and self._calls == 1 and job.mode == "fwd" and op.checkable and not job.trusted:
             self._check_for_remembered_answer(inputs, outputs)
@@ -108,7 +110,7 @@ class SealedTarget(Target):
 
     def close(self, *, unfit: bool) -> None:
         self._series = self._last_inputs = self._result = None
-        self._pool.give_back(owner_of(self._job), self._process, unfit=unfit)
+        self._pool.give_back(self._owner, self._process, unfit=unfit)
         self._scratch.remove()
 
     def _check_for_remembered_answer(self, inputs: InputSet, earlier: Outputs) -> None:
@@ -159,7 +161,7 @@ class SealedTarget(Target):
         )
         if kind in ("wall", "timed"):
             self._last_inputs, self._last_result_bytes = packed, max(done.report.layout.size - packed.layout.size, 0)
-        self._state.case.recorded |= done.report.recorded
+        self._state.case.recorded |= policy.believed(done.report.recorded, self._context.platform)
         self._peak_memory = done.report.peak_memory_bytes or self._peak_memory
         outputs = self._outputs(inputs, done)
         self._result = outputs.result if self._job.mode != "fwd" else None
@@ -241,12 +243,15 @@ class SealedTarget(Target):
         job, op, folder = self._job, self._context.op, self._context.folder
         files = [file for source in job.sources for file in source.files]
         files += [str(path) for path in folder.glob("*") if path.is_file()] if folder else []
+        if source := registry(job.sources).supplied_implementations[op.name][job.backend, job.candidate].source:
+            source = evolve(source, files=tuple(map(self._process.place_of, source.files)))
+            files += source.files
         return BuildRequest(
             op=op.name,
             backend=job.backend,
             candidate=job.candidate,
             config=job.config,
-            source=registry(job.sources).supplied_implementations[op.name][job.backend, job.candidate].source,
+            source=source,
             baseline_sources=job.sources if job.trusted else None,
             params=as_stored({**op.params, **job.case}),
             mode=job.mode,
@@ -255,3 +260,12 @@ class SealedTarget(Target):
             scratch=str(self._scratch.path),
             protected=() if job.trusted else (*files, *site.getsitepackages()),
         )
+
+
+def _gigabytes_taken(inputs: InputSet, condition: Condition | None) -> int:
+    """The bytes that a call takes under a condition that makes them gigabytes, with room for temporaries; else 0."""
+    if condition is None or condition.name not in TAKE_GIGABYTES:
+        return 0
+    if copies := condition.options.get("copies"):
+        return int(2 * copies * (memory.bytes_of(inputs.values) + inputs.reference.truth.result_bytes))
+    return int(2 * INT32_LIMIT * inputs.values[condition.options["name"]].itemsize)
