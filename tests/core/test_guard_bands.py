@@ -106,3 +106,14 @@ def test_a_call_may_make_a_tensor_subclass():
         return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
 
     assert run_here("rms_norm", {"marks": marks}, case={"rows": 4, "cols": 8})["marks"].status == "ok"
+
+
+def test_torchs_gradients_of_views_stay_within_bands_that_share_a_storage(monkeypatch):
+    monkeypatch.setattr(guard_bands, "_can_slice_storage", lambda *_: False)
+
+    def gradient(x):
+        with torch.enable_grad():
+            padded = torch.nn.functional.pad(x.requires_grad_(), (1, 1), "circular")
+            return torch.autograd.grad(padded.sum() + x.as_strided((2,), (2,)).sum(), x)[0]
+
+    assert watched(gradient, "cpu", x=torch.ones(1, 1, 4)).flatten().tolist() == [3, 1, 2, 2]

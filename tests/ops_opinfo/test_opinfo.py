@@ -1,9 +1,14 @@
 import random
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import opbench
 from opbench import sdk
+from opbench_ops_opinfo.answers import as_it_is
+from opbench_ops_opinfo.portable import adjust_values
+from opbench_ops_opinfo.sample import Sample
 
 CHECKED = {"check_only": True}
 SEVERAL_ANSWERS = "opinfo::topk,opinfo::linalg.svd,opinfo::linalg.qr,opinfo::nextafter"
@@ -37,6 +42,33 @@ FUNCTIONS = {
         "linalg.qr": lambda x: (qr(x)[0], torch.linalg.qr(x)[1]),
         "nextafter": lambda x, y: torch.broadcast_tensors(x, y)[0].clone(),
     },
+}
+
+
+def rms_norm(x, shape, weight=None, eps=None):
+    # Its gradient differs from the host's by a few roundings.
+    dims = tuple(range(-len(shape), 0))
+    scaled = x / (x.square().mean(dims, keepdim=True) + (eps or torch.finfo(x.dtype).eps)).sqrt()
+    return scaled if weight is None else scaled * weight
+
+
+def instance_norm(x, running_mean=None, running_var=None, **options):
+    result = torch.nn.functional.instance_norm(x, running_mean, running_var, **options)
+    if running_var is not None:
+        running_var.copy_(running_var.nextafter(2 * running_var))
+    return result
+
+
+def logspace(*args, dtype=None, **options):
+    # Powers that are a rounding too small, as `powf` may give.
+    whole = [int(arg) for arg in args[:2]]
+    return (torch.logspace(*whole, *args[2:], dtype=torch.float64) * (1 - 1e-7)).add(2e-7).to(dtype)
+
+
+FUNCTIONS["rounded"] = {
+    "nn.functional.rms_norm": rms_norm,
+    "nn.functional.instance_norm": instance_norm,
+    "logspace": logspace,
 }
 
 
@@ -109,6 +141,36 @@ def test_any_right_answer_passes_and_no_wrong_one(engine, write):
     ran = [row for row in rows if row.status != "unsupported"]
     assert {row.op for row in ran} == set(SEVERAL_ANSWERS.split(","))
     assert {(row.backend, row.status) for row in ran} == {("other", "ok"), ("wrong", "mismatch")}, ran
+
+
+def test_another_rounding_is_no_fault(engine, write):
+    ops = {
+        "opinfo::nn.functional.rms_norm": {"dtype": "fp32", "mode": "bwd", "seed": [0, 1, 2]},
+        "opinfo::nn.functional.instance_norm": {"dtype": "fp32"},
+        "opinfo::logspace": {"dtype": "int64"},
+    }
+    rows = opbench.run(ops, plugin=write("answers.py", OTHER_ANSWERS), backend="rounded", device="cpu", keys=CHECKED)
+    assert [(row.op, row.reason) for row in rows if not row.correct] == []
+
+
+def test_a_call_that_would_be_made_on_the_host_gets_no_verdict(engine):
+    [row] = opbench.run("opinfo::broadcast_shapes", device="cpu", keys=CHECKED)
+    assert (row.status, row.reason_code) == ("unsupported", "no_truth")
+
+
+def test_a_quotient_is_truncated_alike_with_and_without_rounding():
+    dividend, divisor = torch.linspace(1, 9, 500).bfloat16(), torch.tensor(0.1, dtype=torch.bfloat16)
+    adjust_values(SimpleNamespace(name="div", full_name="div.trunc_rounding"), [dividend, divisor])
+    assert torch.equal((dividend / divisor).trunc().double(), (dividend.double() / divisor.double()).trunc())
+    assert dividend.count_nonzero() > 300
+
+
+@pytest.mark.parametrize("start", [0, 2])
+def test_a_storage_offset_does_not_count_a_guard_band(start):
+    given = SimpleNamespace(input=torch.arange(6.0)[start:], args=((2,), (2,)), kwargs={"storage_offset": 1})
+    sample, [name] = Sample.of(0, given, on_host=False, function=torch.as_strided, answer=as_it_is)
+    [result] = sample.run({name: torch.arange(-3.0, 6)[3 + start :]}, torch.device("cpu"))
+    assert result.tolist() == [1, 3]
 
 
 @pytest.mark.gpu

@@ -37,7 +37,8 @@ def sample_inputs(info: OpInfo, dtype: torch.dtype, *, requires_grad: bool, seed
         torch.default_generator.manual_seed(seed % 2**63)
         # Not `info.sample_inputs`, which searches the stack for a test and reseeds with torch's own seed.
         make = functools.partial(info.sample_inputs_func, info, "cpu", dtype, requires_grad)
-        return [*make(), *([_with_small_values(make)] if is_unary(info) and dtype.is_floating_point else [])]
+        with mock.patch.object(torch.cuda, "is_available", bool):  # Or some would have tensors on the first GPU.
+            return [*make(), *([_with_small_values(make)] if is_unary(info) and dtype.is_floating_point else [])]
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])

@@ -1,7 +1,6 @@
 """Chooses a case's samples: those that have one right answer, which the host knows and the device can hold."""
 
 import functools
-import math
 import random
 import re
 from collections import Counter
@@ -14,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from opbench import Case, Unsupported
 from opbench.sdk import copy_tensors, describe, one_line
-from opbench_ops_opinfo import database
+from opbench_ops_opinfo import database, portable
 from opbench_ops_opinfo.answers import answer_of, as_it_is
 from opbench_ops_opinfo.database import OpInfo, SampleInput
 from opbench_ops_opinfo.sample import Sample
@@ -25,15 +24,17 @@ _HOST = torch.device("cpu")
 _MOST_ELEMENTS = 2**16
 _MOST_HOST_ERROR = 1 / 8
 """Of the largest true value. The allowed error grows with the host's, so beyond this nearly anything would pass."""
+_FEW_VALUES, _MOST_HOST_STEPS, _MOST_HOST_NOISE = 64, 2, 2.0**-18
+"""With few values, a host's error above both these is one chance draw, which says too little of a device's."""
+_CANCELLED = 1e-5
+"""A gradient below this is nothing beside the incoming one, which is about 1."""
 _HEADROOM = 8
 _DEFINED_BY_THE_DTYPE = ("nextafter", "hash_tensor", "nan_to_num")
 _FIRST_EMPTY = 4
 """One sample without elements comes after so many others, and the rest last. Most of some operators' are empty."""
-_LOOK_FOR_SPECIAL_VALUES = re.compile(r"eq|ne|[lg][et]|is(in|close|nan|finite|(pos|neg)?inf)|logical_\w+")
 _LEAVE_VALUES_UNSET = re.compile(r"(new_)?empty(_\w+)?|.*_(flash|efficient)_attention_forward")
 """Only the newest versions of torch mark these in their records."""
 _TAKE_HOST_TENSORS = ("tensor_split",)
-_BREAK_TIES_FREELY = ("sort", "msort", "topk", "kthvalue", "median", "nanmedian", "mode", "quantile", "nanquantile")
 
 
 class _LeftOut(Exception):
@@ -104,13 +105,6 @@ def _tensors_of(given: SampleInput) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves((given.input, given.args, given.kwargs)) if torch.is_tensor(leaf)]
 
 
-def _plant_special_values(tensor: torch.Tensor) -> None:
-    """Puts them first in a tensor that has room. Without them, an operator that always says no would pass."""
-    values = (0, 1, math.nan, math.inf, -math.inf) if tensor.is_floating_point() else (0, 1)
-    if tensor.is_contiguous() and tensor.numel() > len(values):
-        tensor.detach().view(-1)[: len(values)] = torch.tensor(values)
-
-
 def _none_left(left_out: list[_LeftOut]) -> Unsupported:
     if lacking := next((why for why in left_out if isinstance(why, _NoRoom)), None):
         return Unsupported(lacking, code="not_implemented")
@@ -132,9 +126,10 @@ def _tried_on_the_host(info: OpInfo, case: Case, number: int, given: SampleInput
     )
     if sum(tensor.numel() for tensor in tensors.values()) > _MOST_ELEMENTS:
         raise _LeftOut("it is too large")
-    for tensor in tensors.values() if _LOOK_FOR_SPECIAL_VALUES.fullmatch(info.name) else ():
-        _plant_special_values(tensor)
-    if why := _why_not_portable(info.name, given, backward=backward):
+    if not sample.reaches_the_device:
+        raise _LeftOut("it has no tensor and names no device")
+    portable.adjust_values(info, list(tensors.values()))
+    if why := portable.why_not_portable(info, given, backward=backward):
         raise _LeftOut(why)
     sample = evolve(sample, form_only=bool(_LEAVE_VALUES_UNSET.fullmatch(info.name)))
     try:
@@ -154,23 +149,9 @@ def _tried_on_the_host(info: OpInfo, case: Case, number: int, given: SampleInput
         raise _LeftOut("the host's own result is far from that in float64")
     if backward and any(map(_nearly_overflows, results)):
         raise _LeftOut("its gradient may overflow on the way")
+    if backward and _has_cancelled_gradient(sample, tensors, truths):
+        raise _LeftOut("its gradient cancels, which leaves only rounding errors")
     return sample, tensors
-
-
-def _why_not_portable(name: str, given: SampleInput, *, backward: bool) -> str | None:
-    """What torch leaves to each backend, or offers on the CPU alone."""
-    first = given.input
-    if given.kwargs.get("driver") not in (None, "gels"):
-        return "its driver is LAPACK's own"
-    if given.kwargs.get("dropout_p"):
-        return "it is random, and others are not"
-    if name == "unique" and not given.kwargs.get("sorted", True):
-        return "its order is free"
-    if name == "byte" and first.dtype.is_signed and (first.is_floating_point() or first.is_complex()):
-        return "negative floats have no unsigned value" if (first.real < 0).any() else None
-    if backward and name in _BREAK_TIES_FREELY and first.unique().numel() < first.numel():
-        return "the gradient may go to either of two equal values"
-    return None
 
 
 def _observed(sample: Sample, tensors: Tensors) -> tuple[Sample, list[Any]]:
@@ -178,7 +159,8 @@ def _observed(sample: Sample, tensors: Tensors) -> tuple[Sample, list[Any]]:
     state, copies = torch.default_generator.get_state(), copy_tensors(tensors)
     with torch.no_grad():
         results = evolve(sample, form_only=False).run(copies, _HOST)
-    written = tuple(name for name, tensor in tensors.items() if not _is_same(copies[name], tensor))
+    # The host may write back the values that it found, and some kernels write without counting a version.
+    written = tuple(name for name, copy in copies.items() if copy._version or not _is_same(copy, tensors[name]))
     is_random = not torch.equal(state, torch.default_generator.get_state())
     sample = evolve(sample, written=written, form_only=sample.form_only or is_random)
     if not sample.form_only and (written or torch.is_grad_enabled()):
@@ -186,7 +168,7 @@ def _observed(sample: Sample, tensors: Tensors) -> tuple[Sample, list[Any]]:
     return sample, results
 
 
-def _with_gradients(run: Any, tensors: Mapping[str, torch.Tensor]) -> list[Any]:
+def _with_gradients(run: Any, tensors: Mapping[str, torch.Tensor], scale: float = 1) -> list[Any]:
     """A call's results on copies of the tensors, followed in a backward mode by their gradients."""
     copies = copy_tensors(dict(tensors))
     if not torch.is_grad_enabled():
@@ -196,8 +178,23 @@ def _with_gradients(run: Any, tensors: Mapping[str, torch.Tensor]) -> list[Any]:
     outputs = [result for result in results if torch.is_tensor(result) and result.requires_grad]
     if not outputs:
         raise _LeftOut("it has no gradient")
-    incoming = [torch.arange(1.0, 1 + each.numel()).sin().view(each.shape).to(each.dtype) for each in outputs]
+    waves = [scale * torch.arange(1.0, 1 + each.numel()).sin() for each in outputs]
+    incoming = [wave.view(each.shape).to(each.dtype) for wave, each in zip(waves, outputs, strict=True)]
     return [*results, *torch.autograd.grad(outputs, leaves, incoming, allow_unused=True)]
+
+
+def _has_cancelled_gradient(sample: Sample, tensors: Tensors, truths: list[Any]) -> bool:
+    """Whether arithmetic makes a whole gradient vanish. An incoming NaN tells that from zeros that are just set."""
+    gradients = range(-sum(tensor.requires_grad for tensor in tensors.values()), 0)
+    dense = {place: truths[place].to_dense() for place in gradients if truths[place] is not None}
+    vanished = [place for place, each in dense.items() if each.numel() and each.abs().max() < _CANCELLED]
+    if not vanished:
+        return False
+    try:
+        spoiled = _with_gradients(sample.truth, tensors, scale=torch.nan)
+    except RuntimeError:  # Some formulas check their incoming gradient.
+        return False
+    return any(spoiled[place].to_dense().isnan().any() for place in vanished)
 
 
 def _is_same(tensor: torch.Tensor, other: torch.Tensor) -> bool:
@@ -212,9 +209,12 @@ def _agree(result: Any, truth: Any) -> bool:
     result, truth = result.detach().to_dense(), truth.detach().to_dense()
     if result.shape != truth.shape or not (result.is_floating_point() or result.is_complex()):
         return torch.equal(result, truth)
+    share = _MOST_HOST_ERROR
+    if result.numel() < _FEW_VALUES:
+        share = max(_MOST_HOST_STEPS * torch.finfo(result.dtype).eps, _MOST_HOST_NOISE)
     rounded, result = truth.to(result.dtype).to(torch.complex128), result.to(torch.complex128)
     size = float(rounded.abs().nan_to_num(0, 0).max()) if truth.numel() else 0
-    return torch.allclose(result, rounded, rtol=0, atol=_MOST_HOST_ERROR * size, equal_nan=True)
+    return torch.allclose(result, rounded, rtol=0, atol=share * size, equal_nan=True)
 
 
 def _nearly_overflows(result: Any) -> bool:

@@ -18,6 +18,7 @@ class _Slot(NamedTuple):
     name: str
     dtype: torch.dtype
     shape: torch.Size
+    offset: int
 
     def __repr__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
@@ -56,7 +57,8 @@ class Sample:
         for path, leaf in leaves:
             if torch.is_tensor(leaf) and not (on_host and tensors):
                 name = f"sample{number}.{'kwargs' if path[0].idx else 'args'}{pytree.keystr(path[1:])}"  # type: ignore[attr-defined]
-                tensors[name], leaf = leaf, _Slot(name, leaf.dtype, leaf.shape)
+                offset = leaf.storage_offset() if leaf.layout == torch.strided else 0
+                tensors[name], leaf = leaf, _Slot(name, leaf.dtype, leaf.shape, int(offset))
             arguments.append(leaf)
         return cls(number=number, arguments=tuple(arguments), nesting=nesting, **fields), tensors
 
@@ -64,6 +66,11 @@ class Sample:
     def name(self) -> str:
         """What its results are called in messages."""
         return f"sample{self.number}"
+
+    @property
+    def reaches_the_device(self) -> bool:
+        """False if its call would be made on the host, whatever the device."""
+        return any(isinstance(leaf, _Slot) or _names_a_device(leaf) for leaf in self.arguments)
 
     def __str__(self) -> str:
         args, kwargs = pytree.tree_unflatten([_shown(leaf) for leaf in self.arguments], self.nesting)
@@ -99,10 +106,20 @@ class Sample:
             return device if _names_a_device(leaf) else convert(leaf)
 
         args, kwargs = pytree.tree_unflatten([filled(leaf) for leaf in self.arguments], self.nesting)
+        if kwargs.get("storage_offset") is not None:
+            args, kwargs = _counted_from(self.arguments[0].offset, args, kwargs)
         result = self.function(*args, **kwargs)
         if self.form_only:
             return [f"{leaf.dtype} of shape {list(leaf.shape)}" for leaf in _leaves(result) if torch.is_tensor(leaf)]
         return [*_leaves(self.answer(result, *args, **kwargs)), *copies.values()]
+
+
+def _counted_from(offset: int, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments of a call that counts on its input's `offset`. On some devices a guard band comes before that."""
+    shift = args[0].storage_offset() - offset
+    if shift and not offset:  # Unlike a clone, this copy gets no bands.
+        return (torch.cat([args[0]]), *args[1:]), kwargs
+    return args, kwargs | {"storage_offset": kwargs["storage_offset"] + shift}
 
 
 def _leaves(result: Any) -> list[Any]:

@@ -93,7 +93,7 @@ class _Guarded:
         """A copy of `content` in the room. Where it can, it has a storage of its own, as code may count on offset 0."""
         inside = self._home[self._width : -self._width]
         inside.view(torch.uint8).copy_(content.view(torch.uint8))  # Packed dtypes have no copy of their own.
-        if not (inside.is_cpu or platform.flat_memory):
+        if not _can_slice_storage(inside, platform):
             return inside
         memory = self._home.untyped_storage()[GUARD_BYTES : self._home.nbytes - GUARD_BYTES]
         return inside.new_empty(0).set_(memory, 0, inside.shape, (1,))
@@ -186,6 +186,8 @@ class _Allocations(TorchDispatchMode):
         platform = self._platform
         if not (tensors.is_plain(result) and result.device.type == platform.torch_device.type):
             return False
+        if not _can_slice_storage(result, platform) and _counts_on_offset_zero():
+            return False
         return not (getattr(platform.module, "is_current_stream_capturing", bool)() or _is_tuning())
 
     def _forget_freed(self) -> None:
@@ -199,6 +201,16 @@ class _HiddenFromDynamo(_Allocations):
     """The same, for when `torch.compile` would take it for the caller's code after a graph break, and compile it."""
 
     __torch_dispatch__ = torch._disable_dynamo(_Allocations.__torch_dispatch__)  # type: ignore[attr-defined]
+
+
+def _can_slice_storage(tensor: torch.Tensor, platform: Platform) -> bool:
+    return tensor.is_cpu or platform.flat_memory
+
+
+def _counts_on_offset_zero() -> bool:
+    """Whether this is one of torch's backward formulas that address a new tensor from the start of its storage."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return node is not None and any(name in node.name() for name in ("AsStrided", "CopySlices"))
 
 
 def _is_tuning() -> bool:
