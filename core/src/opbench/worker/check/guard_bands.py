@@ -209,7 +209,7 @@ def _can_slice_storage(tensor: torch.Tensor, platform: Platform) -> bool:
 
 def _counts_on_offset_zero() -> bool:
     """Whether this is one of torch's backward formulas that address a new tensor from the start of its storage."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    node = torch._C._current_autograd_node()
     return node is not None and any(name in node.name() for name in ("AsStrided", "CopySlices"))
 
 
