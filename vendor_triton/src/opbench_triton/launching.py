@@ -78,7 +78,9 @@ def _kind(argument: Any) -> Hashable:
 
 
 def _kind_of_number(number: float) -> Hashable:
-    return (number % 16 == 0, number == 1, -(2**31) <= number < 2**31) if type(number) is int else type(number)
+    if type(number) is int:
+        return number % 16 == 0, number == 1, -(2**31) <= number < 2**31
+    return isinstance(number, float)
 
 
 def _other_device(arguments: Iterable[Any], current: object) -> int | None:
