@@ -11,6 +11,7 @@ import pytest
 
 import opbench
 from opbench.engine.device_share import DeviceShare
+from opbench.engine.engine import keeping_helpers
 from opbench.model.job import Claim
 
 PLATFORM = """
@@ -88,6 +89,11 @@ def aborts(x):
 def wrong_at_100(x):
     return 2 * x + (x.shape[1] == 100)
 
+def wrong_at_first(x):
+    is_new = x.shape not in tuned
+    tuned.add(x.shape)
+    return 2 * x + (is_new and len(x) == 16)
+
 def aborts_if_wide(x):
     return os.abort() if x.shape == (16, 200) else 2 * x
 
@@ -110,7 +116,7 @@ def opbench_ops():
 def opbench_implementations():
     functions = {name: compiled(name) for name in "abcd"}
     others = (tuner, dense_only, aborts, refuses, short_at_first, wrong_at_100, aborts_if_wide, compiles_each_layout)
-    functions |= {each.__name__: each for each in others}
+    functions |= {each.__name__: each for each in (*others, wrong_at_first)}
     for name, function in functions.items():
         yield Implementation(op="twice", backend=name, build=lambda _, f=function: f)
 """
@@ -248,3 +254,25 @@ def test_claims_wait_for_memory_but_never_for_each_other():
         share.grant("first", Claim(memory=1000, alone=True))
     waiting.join()
     assert order == ["first", "second"]
+
+
+def test_a_backend_that_is_wrong_only_in_its_first_call_fails(run):
+    rows, _ = run("wrong_at_first", m=[16, 32, 48, 64], hazards=False)
+    assert "mismatch" in {row.status for row in rows}
+
+
+def test_untimed_jobs_are_checked_by_helpers_and_failures_again_alone(run):
+    rows, log = run("a,b,c,wrong_at_100", check_only=True)
+    assert [row.status for row in rows] == ["ok"] * 3 + ["mismatch"]
+    assert all(row.correct and row.check.max_abs_error == 0 for row in rows[:3])
+    assert {pid for what, pid, *_ in log if what == "call"} == {pid for what, pid, *_ in log if "strided" in what}
+
+
+def test_a_tuner_keeps_its_helpers_between_rounds_and_no_longer(run):
+    with opbench.Engine():
+        with keeping_helpers():
+            _, log = run("a,b,c,d")
+            helpers = {pid for what, pid, *_ in log if "strided" in what}
+            _, later = run("a", n=50)
+            assert helpers & {pid for what, pid, *_ in later[len(log) :] if "strided" in what}
+        assert not psutil.wait_procs([psutil.Process(pid) for pid in helpers if psutil.pid_exists(pid)], 10)[1]

@@ -1,7 +1,8 @@
 """Compiles a run's backends, and tries their hazards, on spare cores before anything is timed.
 
-The helpers leave only compilers' caches and the hazards' outcomes. Every job is then run as usual, by a worker that
-has the device to itself, so whatever is left undone or goes wrong here is done again there.
+The helpers leave compilers' caches, the hazards' outcomes, and the rows of untimed jobs that did not fail. Every other
+job is then run as usual, by a worker that has the device to itself, so whatever is left undone or goes wrong here is
+done again there.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from opbench.errors import OpbenchError
 from opbench.model.hazards import HazardOutcome
 from opbench.model.identity import grouped
 from opbench.model.job import Job
+from opbench.model.result import Result
 from opbench.processes.tools import usable_cores
 
 _MOST_HELPERS = 15
@@ -53,7 +55,8 @@ class WorkAhead:
 
 def _work_ahead(runner: DeviceRunner, jobs: Sequence[Job]) -> _Outcomes:
     jobs = [job for job in jobs if not (job.unsupported or job.settings.sealed)]
-    if len(jobs) < _FEWEST_JOBS or (cores := usable_cores()) < 2 or not (free := runner.ask("free_memory")):
+    fewest = 1 if runner.idle_helpers else _FEWEST_JOBS
+    if len(jobs) < fewest or (cores := usable_cores()) < 2 or not (free := runner.ask("free_memory")):
         return {}
     room = min(free // _DEVICE_BYTES, psutil.virtual_memory().available // _HOST_BYTES) // 2
     if not (helpers := min(cores - 1, _MOST_HELPERS, len(jobs) * PARTS, room)):
@@ -63,7 +66,7 @@ def _work_ahead(runner: DeviceRunner, jobs: Sequence[Job]) -> _Outcomes:
     firsts = [same[0][1] for same in grouped(zip(keys, with_hazards, strict=True), lambda pair: pair[0]).values()]
     share = DeviceShare(int(_CLAIMABLE_SHARE * free) - helpers * _DEVICE_BYTES)
     jobs = [job for job in jobs if call_key(job) not in runner.compiled]
-    return _Crew(runner, share, Tasks(jobs, firsts if len(firsts) >= _FEWEST_JOBS else []), helpers).run()
+    return _Crew(runner, share, Tasks(jobs, firsts if len(firsts) >= fewest else []), helpers).run()
 
 
 class _Crew:
@@ -81,7 +84,8 @@ class _Crew:
                 if not (job := tasks.take_call()):
                     return {}
                 self._prepare(self._runner, job)
-            helping = [threads.submit(self._help, number) for number in range(self._size)]
+            ready = len(self._runner.idle_helpers)
+            helping = [threads.submit(self._help, max(number - ready, 0)) for number in range(self._size)]
             while job := tasks.take_call():
                 self._prepare(self._runner, job)
             # Meanwhile it imports and loads what it would otherwise wait for between timings.
@@ -92,8 +96,8 @@ class _Crew:
             helper.result()
         return self._outcomes
 
-    def _help(self, number: int) -> None:
-        time.sleep(number * _START_SECONDS)
+    def _help(self, place_in_line: int) -> None:
+        time.sleep(place_in_line * _START_SECONDS)
         tasks, backends = self._tasks, set[str]()
         # A device may admit no further process.
         with contextlib.suppress(OpbenchError, Stopped), self._runner.helper() as helper:
@@ -120,18 +124,22 @@ class _Crew:
     def _try_hazards(self, taken: Round) -> None:
         outcomes: dict[str, HazardOutcome] = {}
         try:
-            outcomes = self._prepare(taken.helper, taken.job)
+            row, outcomes = self._prepare(taken.helper, taken.job)
         finally:
             failed = not outcomes or any(outcome.failure for outcome in outcomes.values())
             self._tasks.end_round(taken, failed=failed)
         # It may have met an assistant's half-written build. The lone worker then tries again, on warm caches.
         if not (taken.parts_taken and (failed or any(outcome.raised for outcome in outcomes.values()))):
             self._outcomes.setdefault(series_key(taken.job), {}).update(outcomes)
+            # A large case's truth may have been weakened by the neighbours' use of memory.
+            is_sound = row.status == "unsupported" or (row.status == "ok" and outcomes and "truth" not in row.extra)
+            if taken.job.is_whole_ahead and is_sound:
+                self._runner.done_ahead[id(taken.job)] = row
 
-    def _prepare(self, runner: DeviceRunner, job: Job) -> dict[str, HazardOutcome]:
+    def _prepare(self, runner: DeviceRunner, job: Job) -> tuple[Result, dict[str, HazardOutcome]]:
         row = None
         try:
             row, outcomes = runner.prepare(job, self._share)
         finally:
             self._tasks.note(job, row)
-        return outcomes
+        return row, outcomes

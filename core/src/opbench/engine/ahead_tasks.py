@@ -45,7 +45,7 @@ class Tasks:
         self._calls = deque(_without_hazards(job) for key, job in distinct.items() if key not in covered)
         self.rounds: list[Round] = []
         self.has_hazards = bool(with_hazards)
-        self.warm_ups = [_without_hazards(job) for job in with_hazards]
+        self.warm_ups = [_without_hazards(job) for job in with_hazards if not job.is_whole_ahead]
         self._begun: set[Hashable] = set()
         self._is_in_first_call: dict[Hashable, bool] = {}
         self._assistants: set[DeviceRunner] = set()
@@ -105,7 +105,12 @@ class Tasks:
         """The slow round that has had the least help for its age, and the number of its next part."""
         with self._lock:
             now = time.monotonic()
-            slow = [each for each in self.rounds if each.parts_taken < PARTS and self._is_slow(each, now)]
+            # A tuner's winner is sure to compile, and the helpers that tuned it are at hand.
+            slow = [
+                each
+                for each in self.rounds
+                if each.parts_taken < PARTS and (self._is_slow(each, now) or (each.job.config and assistant.is_started))
+            ]
             if not slow:
                 return None
             chosen = max(slow, key=lambda each: (now - each.started) / (1 + each.parts_taken))

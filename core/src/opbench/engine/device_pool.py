@@ -4,7 +4,7 @@ import contextlib
 import queue
 import threading
 from collections import defaultdict, deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from attrs import evolve
@@ -29,6 +29,18 @@ class DevicePool:
 
     def __init__(self) -> None:
         self._idle: dict[tuple[str, str], DeviceRunner] = {}
+        self._keeps_helpers = False
+
+    @contextlib.contextmanager
+    def keeping_helpers(self) -> Iterator[None]:
+        """Within it, helpers stay from one run to the next."""
+        self._keeps_helpers = True
+        try:
+            yield
+        finally:
+            self._keeps_helpers = False
+            for runner in list(self._idle.values()):
+                runner.dismiss_helpers()
 
     def run(self, groups: Sequence[Sequence[Job]], folder: Path | None) -> Generator[Event, None, None]:
         """Yields each device's environment, then the rows of each group as it ends."""
@@ -49,6 +61,7 @@ class DevicePool:
             key = jobs[0].platform, device_id
             runners[key] = runner = self._idle.pop(key, None) or DeviceRunner(*key, spawn=jobs[0].spawn)
             runner.begin(jobs, folder)
+            runner.keeps_helpers = self._keeps_helpers
             arguments = runner, jobs, queues, events, ended, ahead
             threads.append(threading.Thread(target=_drive, args=arguments, daemon=True))
         try:
@@ -66,12 +79,17 @@ class DevicePool:
             raise
         for key, runner in runners.items():
             if self._idle.setdefault(key, runner) is not runner:  # Another thread's call has left one.
-                runner.close()
+                _close(runner)
 
     def close(self) -> None:
         """Ends the idle workers."""
         while self._idle:
-            self._idle.popitem()[1].close()
+            _close(self._idle.popitem()[1])
+
+
+def _close(runner: DeviceRunner) -> None:
+    runner.dismiss_helpers()
+    runner.close()
 
 
 def _drive(
@@ -85,7 +103,7 @@ def _drive(
     try:
         device = runner.environment().device
         if is_locked(device):
-            runner.close()  # A waiting worker would hold memory that the device's user may need.
+            _close(runner)  # A waiting worker would hold memory that the device's user may need.
         with contextlib.suppress(Abandoned), device_lock(device, wanted=lambda: any(queues) and not ended.is_set()):
             events.put(environment_with_peaks(runner, jobs))
             ahead.do_once(runner, jobs)

@@ -66,6 +66,11 @@ class DeviceRunner:
         """What the hazards have shown in this run, by `series_key`. It outlasts a worker."""
         self.compiled: set[Hashable] = set()
         """The `call_key` of each configuration that its worker has run, which a tuner's next round need not prepare."""
+        self.done_ahead: dict[int, Result] = {}
+        """The rows that helpers have left for this run, by the `id` of their job."""
+        self.keeps_helpers = False
+        """True while its helpers should wait for the next run, and not end."""
+        self.idle_helpers: list[DeviceRunner] = []
         self._used = self._stopped = False
         self._lock = threading.Lock()
 
@@ -75,6 +80,7 @@ class DeviceRunner:
         self._sources = [source for job in jobs for source in job.sources]
         self._hazard_faults.clear()
         self.hazard_outcomes.clear()
+        self.done_ahead.clear()
         if self._worker and not self._worker.admit(self._sources):
             self.close()
 
@@ -99,16 +105,35 @@ class DeviceRunner:
     @contextlib.contextmanager
     def helper(self) -> Iterator["DeviceRunner"]:
         """A further runner on this device, for a block. It is stopped when this one is."""
-        helper = DeviceRunner(self._platform, self._device_id, spawn=self._spawn, is_helper=True)
         with self._lock:
+            new = DeviceRunner(self._platform, self._device_id, spawn=self._spawn, is_helper=True)
+            helper = self.idle_helpers.pop() if self.idle_helpers else new
             helper._stopped = self._stopped
             self._helpers.add(helper)
         try:
             yield helper
         finally:
-            helper.close(wait=True)
-            with self._lock:
-                self._helpers.remove(helper)
+            if self.keeps_helpers:
+                helper.release()
+            if self.keeps_helpers and helper.is_started and not helper._stopped:
+                self.idle_helpers.append(helper)
+            else:
+                self._dismiss(helper, wait=True)
+
+    def dismiss_helpers(self) -> None:
+        """Ends those that are waiting for another run."""
+        while self.idle_helpers:
+            self._dismiss(self.idle_helpers.pop(), wait=False)
+
+    def _dismiss(self, helper: "DeviceRunner", *, wait: bool) -> None:
+        helper.close(wait=wait)
+        with self._lock:
+            self._helpers.remove(helper)
+
+    @property
+    def is_started(self) -> bool:
+        """Whether it has a worker."""
+        return self._worker is not None
 
     def prepare(
         self, job: Job, share: DeviceShare, part: tuple[int, int] | None = None
@@ -151,6 +176,7 @@ class DeviceRunner:
     def run(self, jobs: Sequence[Job]) -> list[Result]:
         """A row for each job of a group, in order."""
         rows = {index: job.unsupported_result() for index, job in enumerate(jobs) if job.unsupported}
+        rows |= {index: row for index, job in enumerate(jobs) if (row := self.done_ahead.pop(id(job), None))}
         # A worker runs no sealed code, so whoever kills it is neither the backend nor a hazard.
         forgives_a_kill = bool(jobs[0].settings.sealed)
         while pending := [index for index in range(len(jobs)) if index not in rows]:

@@ -140,6 +140,13 @@ _lasting = functools.cache(Engine)
 os.register_at_fork(after_in_child=_lasting.cache_clear)
 
 
+@contextlib.contextmanager
+def keeping_helpers() -> Iterator[None]:
+    """For a block of several runs that compile: one engine serves them all, and starts its helpers only once."""
+    with current_engine() as engine, engine._devices.keeping_helpers():
+        yield
+
+
 def ask_worker(function: str, **arguments: Any) -> Any:
     """Calls `module:function` in the planning worker, where ops and torch are. Arguments and result are JSON values."""
     with current_engine() as engine:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from attrs import define, evolve, field
 
 from opbench.engine.code_hashes import CodeHashes
-from opbench.engine.engine import current_engine
+from opbench.engine.engine import current_engine, keeping_helpers
 from opbench.engine.execute import execute
 from opbench.errors import BadInput, OpbenchError, Unsupported, as_bad_input
 from opbench.files.text import cache_dir, write_bytes
@@ -72,7 +72,7 @@ def tune_jobs(
         raise BadInput("tuning needs times, so it cannot be `check_only`")
     for contest in contests if reuse else ():
         contest.choice = _read_choice(contest)
-    with current_engine():
+    with keeping_helpers():
         tuning = _Race(jobs, contests, executor).run()
     for contest in contests:
         with contextlib.suppress(BadInput):  # A cache that cannot be written only costs time.

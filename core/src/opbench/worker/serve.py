@@ -62,6 +62,7 @@ class Requests:
 
     _state: WorkerState
     _sealed: SealedRunner
+    _is_helper: bool
 
     def __init__(self, send: Callable[..., None], receive: Callable[[], object] = lambda: None) -> None:
         self._send, self._receive = send, receive
@@ -94,7 +95,7 @@ class Requests:
         """Chooses the device for the requests below. With a `probe`, jobs make just the call that it watches."""
         active = _activate_helper(platform, device) if is_helper else discovery.activate(platform, device)
         self._state = WorkerState(active, self._send, Claims(active, self._claim), probe and from_data(probe, Probe))
-        self._sealed = SealedRunner(self._state)
+        self._sealed, self._is_helper = SealedRunner(self._state), is_helper
 
     def environment(self) -> Environment:
         """The device and the software around it."""
@@ -122,7 +123,7 @@ class Requests:
 
     def prepare(self, jobs: list[Any], part: list[int] | None) -> None:
         """Compiles one job's backend, and tries its hazards, while other workers are on the device."""
-        prepare(from_data(jobs[0], Job), self._state, part)
+        prepare(from_data(jobs[0], Job), self._state, part, is_helper=self._is_helper)
 
     def precompile(self, jobs: list[Any], folder: str | None) -> None:
         """Does the untimed part of sealed jobs, side by side."""

@@ -9,6 +9,7 @@ from opbench_ops_opinfo.database import OpInfo, SampleInput
 
 _LOOK_FOR_SPECIAL_VALUES = re.compile(r"eq|ne|[lg][et]|is(in|close|nan|finite|(pos|neg)?inf)|logical_\w+")
 _BREAK_TIES_FREELY = re.compile(r"m?sort|topk|kthvalue|mode|(masked\.|nan)?median|(nan)?quantile")
+_LARGEST_EXPONENT = 100
 _STEP_ROUNDING = 1e-5
 """The relative error of a value that was stepped to, or raised to a power, in float32."""
 
@@ -28,6 +29,8 @@ def why_not_portable(info: OpInfo, given: SampleInput, *, backward: bool) -> str
         return "rounding decides which whole number it gives"
     if info.full_name == "linalg.pinv.singular" and 0 < first.shape[-1] < min(first.shape[-2], given.args[0].shape[-2]):
         return "rounding decides its rank"
+    if backward and name == "logcumsumexp" and (first.abs() > _LARGEST_EXPONENT).any():
+        return "its gradient is the exponential of a rounding error"
     if backward and _BREAK_TIES_FREELY.fullmatch(name) and first.unique().numel() < first.numel():
         return "the gradient may go to either of two equal values"
     return None
@@ -42,6 +45,9 @@ def adjust_values(info: OpInfo, tensors: list[torch.Tensor]) -> None:
         _clear_borderline_quotients(tensors[0].detach(), tensors[1].detach())
     elif info.name == "nn.functional.ctc_loss":
         _favour_the_blank(tensors[0].detach())
+    elif info.name == "nn.functional.scaled_dot_product_attention":
+        for tensor in tensors[:2]:  # torch's values saturate the softmax, and then its gradients are rounding errors.
+            tensor.detach().div_(8)
 
 
 def _plant_special_values(tensor: torch.Tensor) -> None:

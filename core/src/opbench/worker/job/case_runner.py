@@ -1,7 +1,7 @@
 """Takes the jobs of one case through the steps together."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from opbench.model.job import Job
 from opbench.model.result import Result
@@ -25,7 +25,7 @@ class CaseRunner:
             with state.attempt():
                 state.target = new_target(state)
 
-    def run(self, steps: Sequence[Step]) -> None:
+    def run(self, steps: Iterable[Step]) -> None:
         """Runs the steps in order, and reports every job. What escapes a step ends all the jobs."""
         for step in steps:
             self._report_failed()
