@@ -128,7 +128,7 @@ def test_torchs_own_kernels_pass_a_seeded_sample_in_both_passes(engine):
 def test_a_check_of_shapes_alone_says_so_and_a_case_can_be_timed(engine, write):
     suite = write("suite.toml", "ops = ['opinfo::randn', 'opinfo::isnan', 'opinfo::nn.functional.batch_norm']")
     random_op, isnan, in_place = opbench.run(
-        suite=suite, device="cpu", keys={"repeat": 3, "cache": "warm", "peak_flops": 1, "peak_bw": 1}
+        suite=suite, mode="fwd", device="cpu", keys={"repeat": 3, "cache": "warm", "peak_flops": 1, "peak_bw": 1}
     )
     assert "form_only" in random_op.flags
     assert {"weak_check", "bad_case", "form_only"}.isdisjoint(isnan.flags)

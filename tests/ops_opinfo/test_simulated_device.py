@@ -13,9 +13,10 @@ DTYPES = ("fp32", "bf16", "int64")
 def test_the_matrix_shows_exactly_the_planted_faults_and_the_missing_operators(cli, write, monkeypatch, tmp_path):
     install_acme(cli, write, monkeypatch)
     everything = {f"opinfo::{name}": {} for name in (*SOUND, *LACKING, "cos", "exp", "mm", "cumsum", "tanh", "atan")}
-    everything["opinfo::tanh"] = everything["opinfo::abs"] = {"mode": "fwd,bwd"}
     everything["opinfo::neg"] = {"dtype": ["fp32", "fp64"]}
     everything["opinfo::double"] = {"dtype": "fp32"}
+    for name in everything.keys() - {"opinfo::tanh", "opinfo::abs"}:
+        everything[name]["mode"] = "fwd"
     with opbench.Engine():
         config = {"dtype": list(DTYPES), "samples": 3, "check_only": True}
         opbench.run(everything, config=config, device="acme", out="run")

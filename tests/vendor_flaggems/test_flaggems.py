@@ -51,7 +51,7 @@ def test_only_what_flaggems_computes_counts_as_its_and_torch_is_left_alone(write
     write("site/flag_gems-5.0.2.dist-info/METADATA", "Name: flag-gems\nVersion: 5.0.2\n")
     monkeypatch.syspath_prepend(write("site/flag_gems.py", STAND_IN).parent)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    ops = {f"opinfo::{name}": {} for name in ("cos", "exp", "sigmoid", "rsqrt", "t")}
+    ops = {f"opinfo::{name}": {"mode": "fwd"} for name in ("cos", "exp", "sigmoid", "rsqrt", "t")}
     ops |= {f"opinfo::{name}": {"mode": "fwd,bwd"} for name in ("neg", "sin", "square")}
     ops["aten::cos"] = {"preset": "smoke", "hazards": False}
     rows = opbench.run(ops, backend="flaggems,torch", device="cpu", keys=CHECKED)

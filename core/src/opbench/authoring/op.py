@@ -77,6 +77,7 @@ class Op:
         restore_scratch: True to restore `scratch` before each call, for a kernel that reads it first.
         truth: Stands in for `reference` on float64 copies. Any tensor it returns may be an `Expected`.
         host_truth: True to compute the truth on the host on every platform, where the device's own torch is judged.
+        both_passes: True to run `bwd` as well as `fwd` where a run names no mode.
         check: Stands in for the default comparison.
         published_rule: A problem set's own comparison, whose verdict goes into the row's `published`. It takes the
             case, a call's results, and those of the reference at the case's own dtype, both by name.
@@ -122,6 +123,7 @@ class Op:
     restore_scratch: bool = False
     truth: Callable[[Case, dict[str, Any]], Any] | None = None
     host_truth: bool = False
+    both_passes: bool = False
     check: Callable[[Trial], Check] | None = None
     published_rule: Callable[[Case, dict[str, Any], dict[str, Any]], PublishedVerdict | None] | None = None
     input_sets: tuple[str, ...] = field(default=INPUT_SETS, converter=_names)

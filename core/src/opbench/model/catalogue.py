@@ -40,6 +40,7 @@ class OpInfo:
     Args:
         plugin: The plugin that supplies it.
         modes: The passes that it has.
+        default_modes: Those that run where none is named.
         backends: Its implementations, without their code.
         source: Where it comes from, if it is not installed.
         package: The name that imports its plugin's package, if it is installed.
@@ -52,6 +53,7 @@ class OpInfo:
     params: dict[str, Any] = field(factory=dict)
     dtypes: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = ("fwd",)
+    default_modes: tuple[Mode, ...] = ("fwd",)
     choices: dict[str, list[Any]] = field(factory=dict)
     signed: tuple[str, ...] = ()
     presets: dict[str, list[dict[str, Any]]] = field(factory=dict)

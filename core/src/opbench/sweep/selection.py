@@ -59,7 +59,7 @@ def select(
                 Block(
                     op=op,
                     grid=grid.under(given),
-                    modes=modes or ("fwd",),
+                    modes=modes or op.default_modes,
                     backends=backends,
                     devices=devices,
                     suite=request.suite,

@@ -82,6 +82,7 @@ def _op_info(known: Registry, name: str) -> OpInfo:
         params=as_stored(op.params),
         dtypes=op.dtypes,
         modes=MODES if op.differentiable else ("fwd",),
+        default_modes=("fwd", "bwd") if op.differentiable and op.both_passes else ("fwd",),
         choices=as_stored(op.choices),
         signed=op.signed,
         presets={

@@ -50,6 +50,7 @@ def _op(info: OpInfo, dtypes: Sequence[str]) -> Op:
         inputs=functools.partial(_inputs, info),
         reference=_reference,
         host_truth=True,
+        both_passes=True,
         check=_check,
         differentiable=(_VARIABLES,) if info.supports_autograd else (),
         input_sets=("plain",),

@@ -31,6 +31,9 @@ def why_not_portable(info: OpInfo, given: SampleInput, *, backward: bool) -> str
         return "rounding decides its rank"
     if backward and name == "logcumsumexp" and (first.abs() > _LARGEST_EXPONENT).any():
         return "its gradient is the exponential of a rounding error"
+    mask = given.kwargs.get("attn_mask")
+    if backward and mask is not None and mask.requires_grad and mask.itemsize == 2:
+        return "the host finds a mask's gradient in float32, where a fused kernel rounds"
     if backward and _BREAK_TIES_FREELY.fullmatch(name) and first.unique().numel() < first.numel():
         return "the gradient may go to either of two equal values"
     return None

@@ -47,7 +47,7 @@ class _Run(KeyFlagCommand):
 @click.command("run", cls=_Run)
 @click.argument("ops", nargs=-1, metavar="[OP]...")
 @click.option("--backend", "--backends", "backend", multiple=True, metavar="A,B", help="By default all that run here.")
-@click.option("--mode", multiple=True, metavar="fwd,bwd,fwd_bwd", help="The passes; fwd by default.")
+@click.option("--mode", multiple=True, metavar="fwd,bwd,fwd_bwd", help="The passes; for most ops, fwd by default.")
 @click.option("--preset", multiple=True, metavar="NAME", help="A named sweep, such as smoke or standard.")
 @click.option("--dataset", multiple=True, metavar="NAME", help="Every op of a dataset.")
 @click.option("--suite", multiple=True, type=PATH, metavar="FILE", help="A sweep in TOML, YAML or JSON.")
