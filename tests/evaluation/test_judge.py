@@ -126,7 +126,9 @@ def test_a_killed_worker_neither_fails_a_right_kernel_nor_spares_a_wrong_one_a_h
     with Judge(device="cpu", plugin=write("ops.py", FAULTY_MACHINE), keys=KEYS, held_out=False) as judge:
         for source, status in ((SQUARE, "passed"), (WRONG_AT_OTHER_SIZES, "mismatch")):
             mark = write("to_kill", "")
-            assert (judge.grade("square", source).status, mark.exists()) == (status, False)
+            verdict = judge.grade("square", source)
+            assert (verdict.status, mark.exists()) == (status, False)
+        assert "opbench-judge-" not in verdict.reason, "its folder is temporary"
 
 
 def test_a_process_that_cannot_start_is_no_verdict_and_no_files_pile_up(write, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ VERDICTS = {
     "error": "raises",
     "oom": "runs out of memory",
     "on CPU": "is left to the CPU",
-    "missing": "has no kernel",
+    "missing": "has no kernel, or the device lacks the dtype",
     "partly": "is right where it runs, but declines some cases",
     "weak": "passes a check that proves little",
     "ok": "is right",

@@ -17,6 +17,9 @@ from opbench_models.outcome import Original
 _SAMPLES = 12
 """With fewer, one slow step would decide an interval."""
 _LEAST_SECONDS = 1.0
+_WORTHWHILE_SHARE, _SECOND_LOOK = 0.05, 5
+"""A gain of this share that is within noise is measured afresh, for so many times as long."""
+_NOT_AGAIN = "its gain did not show a second time; if the machine was busy, try again when it is idle"
 
 
 @frozen(eq=False)
@@ -35,6 +38,11 @@ class Trial:
     def helps(self) -> bool:
         """Whether the 95% intervals of the two medians lie apart."""
         return (self.after.ci_high_us or float("inf")) < (self.before.ci_low_us or 0)
+
+    @property
+    def is_unclear(self) -> bool:
+        """Whether noise may be hiding a gain that is worth a longer look."""
+        return not self.helps and self.saved_us > _WORTHWHILE_SHARE * (self.before.median_us or 0)
 
     @property
     def verdict(self) -> str:
@@ -80,7 +88,7 @@ class Proof:
         final = next(iter(self.trials(plans, note=False, lead_in=True)), None)
         for trial in alone:
             if not (final and any(choice is trial.choices[0] for choice in final.choices)):
-                reason = "it helps alone, but not beside the others" if final else "its gain did not show a second time"
+                reason = "it helps alone, but not beside the others" if final else _NOT_AGAIN
                 self.left_out.append(evolve(trial.choices[0].swap, reason=reason))
         return final
 
@@ -93,18 +101,26 @@ class Proof:
                 reasons.append((plan, reason))
             else:
                 right.append((tuple(plan), applied))
-        trials = []
-        if right:
-            self._rewind()
-            variants: list[Any] = [contextlib.nullcontext, *(applied.for_a_turn for _, applied in right)]
-            platform, budget = platform_of(self._device), self._budget * (1 + lead_in)
-            before, *afters = time_steps(
-                lambda: run_step(self._step), variants, platform, budget=budget, lead_in=lead_in
-            )
-            trials = [Trial(plan, before, after) for (plan, _), after in zip(right, afters, strict=True)]
+        budget = self._budget * (1 + lead_in)
+        trials = self._timed(right, budget, lead_in=lead_in)
+        if unclear := [entry for entry, trial in zip(right, trials, strict=True) if trial.is_unclear]:
+            trials = [trial for trial in trials if not trial.is_unclear]
+            trials += self._timed(unclear, _SECOND_LOOK * budget, lead_in=lead_in)
         reasons += [(trial.choices, trial.verdict) for trial in trials if not trial.helps]
         self.left_out += [evolve(plan[0].swap, reason=reason) for plan, reason in reasons if note]
         return [trial for trial in trials if trial.helps]
+
+    def _timed(
+        self, plans: Sequence[tuple[tuple[Choice, ...], Applied]], budget: float, *, lead_in: bool
+    ) -> list[Trial]:
+        if not plans:
+            return []
+        self._rewind()
+        variants: list[Any] = [contextlib.nullcontext, *(applied.for_a_turn for _, applied in plans)]
+        before, *afters = time_steps(
+            lambda: run_step(self._step), variants, platform_of(self._device), budget=budget, lead_in=lead_in
+        )
+        return [Trial(plan, before, after) for (plan, _), after in zip(plans, afters, strict=True)]
 
     def _fault(self, applied: Applied) -> str | None:
         try:

@@ -153,6 +153,8 @@ class Grader:
 
     def _answer(self, submission: _Submission, rows: Sequence[Result], run: Path | None = None) -> None:
         verdict = Verdict.of(submission.candidate, rows)
+        if self._archive.is_temporary and verdict.reason:  # The command would name a folder that is about to go.
+            verdict = evolve(verdict, reason=verdict.reason.partition("\nTo repeat it: ")[0])
         is_final = not _may_differ_next_time(verdict, rows)
         self._archive.note_graded(submission.candidate.file, run if is_final else None)
         self._backlog.answer(submission.key, verdict, remember=is_final)
