@@ -13,6 +13,7 @@ import opbench
 from opbench.engine.device_share import DeviceShare
 from opbench.engine.engine import keeping_helpers
 from opbench.model.job import Claim
+from opbench.worker.job.extension_builds import remove_stale_locks
 
 PLATFORM = """
 from attrs import evolve
@@ -94,6 +95,11 @@ def wrong_at_first(x):
     tuned.add(x.shape)
     return 2 * x + (is_new and len(x) == 16)
 
+buffers = {}
+
+def keeps_a_buffer(x):
+    return buffers.setdefault((x.shape, x.stride()), torch.empty(x.shape, dtype=x.dtype)).copy_(2 * x).clone()
+
 def aborts_if_wide(x):
     return os.abort() if x.shape == (16, 200) else 2 * x
 
@@ -110,13 +116,14 @@ def short_at_first(x):
 @hookimpl
 def opbench_ops():
     inputs = lambda case: {"x": case.randn(case["m"], case["n"])}
-    yield Op(name="twice", params={"m": 16, "n": 100}, inputs=inputs, reference=lambda x: 2 * x, ruled_out=("long",))
+    more = {"dtypes": ("fp32", "bf16"), "ruled_out": ("long",)}
+    yield Op(name="twice", params={"m": 16, "n": 100}, inputs=inputs, reference=lambda x: 2 * x, **more)
 
 @hookimpl
 def opbench_implementations():
     functions = {name: compiled(name) for name in "abcd"}
     others = (tuner, dense_only, aborts, refuses, short_at_first, wrong_at_100, aborts_if_wide, compiles_each_layout)
-    functions |= {each.__name__: each for each in (*others, wrong_at_first)}
+    functions |= {each.__name__: each for each in (*others, wrong_at_first, keeps_a_buffer)}
     for name, function in functions.items():
         yield Implementation(op="twice", backend=name, build=lambda _, f=function: f)
 """
@@ -276,3 +283,15 @@ def test_a_tuner_keeps_its_helpers_between_rounds_and_no_longer(run):
             _, later = run("a", n=50)
             assert helpers & {pid for what, pid, *_ in later[len(log) :] if "strided" in what}
         assert not psutil.wait_procs([psutil.Process(pid) for pid in helpers if psutil.pid_exists(pid)], 10)[1]
+
+
+def test_what_a_backend_carries_from_one_dtype_to_the_next_is_seen(run):
+    rows, _ = run("keeps_a_buffer,a,b,c", check_only=True, dtype=["fp32", "bf16"], rounds=2)
+    assert [(row.backend, row.case["dtype"]) for row in rows if row.failed] == [("keeps_a_buffer", "bf16")]
+
+
+def test_only_the_lock_of_a_dead_build_is_removed(write, tmp_path):
+    dead, live = write("dead/lock", ""), write("live/lock", "")
+    with live.open():
+        remove_stale_locks(tmp_path)
+    assert (dead.exists(), live.exists()) == (False, True)

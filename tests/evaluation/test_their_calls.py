@@ -61,10 +61,12 @@ def test_a_keyword_that_the_dispatcher_always_passes_may_be_required():
 
 def test_a_routine_may_return_nothing_or_one_of_its_buffers():
     inputs = drawn("cublas::cublasZswap_v2", n=3)
-    for candidate in (lambda *_: None, lambda n, x, *_: x):
+    before = inputs["x"].clone()
+    for candidate in (lambda *_: None, lambda n, x, *_: x, lambda n, x, incx, y, *_: y):
         x, y = called("cublas::cublasZswap_v2", candidate, inputs)
         assert x is inputs["x"]
         assert y is inputs["y"]
+        assert x.equal(before)
 
 
 def test_a_prompt_gives_the_shapes_that_a_candidate_gets():

@@ -4,12 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from opbench import Timing
 from opbench_models import proof
 
 
 def timing(median_us, spread_us):
-    return Timing(median_us=median_us, ci_low_us=median_us - spread_us, ci_high_us=median_us + spread_us)
+    return SimpleNamespace(median_us=median_us, ci_low_us=median_us - spread_us, ci_high_us=median_us + spread_us)
 
 
 @pytest.mark.parametrize(

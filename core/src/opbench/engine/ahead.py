@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from opbench.engine.ahead_tasks import PARTS, Round, Tasks
+from opbench.engine.ahead_tasks import PARTS, Round, Tasks, implementation_key
 from opbench.engine.device_runner import DeviceRunner, Stopped, call_key, series_key
 from opbench.engine.device_share import DeviceShare
 from opbench.errors import OpbenchError
@@ -66,7 +66,10 @@ def _work_ahead(runner: DeviceRunner, jobs: Sequence[Job]) -> _Outcomes:
     firsts = [same[0][1] for same in grouped(zip(keys, with_hazards, strict=True), lambda pair: pair[0]).values()]
     share = DeviceShare(int(_CLAIMABLE_SHARE * free) - helpers * _DEVICE_BYTES)
     jobs = [job for job in jobs if call_key(job) not in runner.compiled]
-    return _Crew(runner, share, Tasks(jobs, firsts if len(firsts) >= fewest else []), helpers).run()
+    is_untimed = all(job.settings.check_only and not job.settings.save for job in firsts)
+    are_whole = is_untimed and len(set(map(implementation_key, firsts))) > helpers
+    tasks = Tasks(jobs, firsts if len(firsts) >= fewest else [], are_whole=are_whole)
+    return _Crew(runner, share, tasks, helpers).run()
 
 
 class _Crew:
@@ -75,6 +78,7 @@ class _Crew:
     def __init__(self, runner: DeviceRunner, share: DeviceShare, tasks: Tasks, size: int) -> None:
         self._runner, self._share, self._tasks, self._size = runner, share, tasks, size
         self._outcomes: _Outcomes = {}
+        self._sound_rows: dict[int, Result] = {}
 
     def run(self) -> _Outcomes:
         """Returns once every helper has gone."""
@@ -94,6 +98,10 @@ class _Crew:
                     self._runner.prepare(job, self._share)
         for helper in helping:
             helper.result()
+        # After a failure all of a backend's jobs run again, since an earlier one may have caused it.
+        for jobs in tasks.whole_chains:
+            if all(id(job) in self._sound_rows for job in jobs):
+                self._runner.done_ahead |= {id(job): self._sound_rows[id(job)] for job in jobs}
         return self._outcomes
 
     def _help(self, place_in_line: int) -> None:
@@ -124,7 +132,7 @@ class _Crew:
     def _try_hazards(self, taken: Round) -> None:
         outcomes: dict[str, HazardOutcome] = {}
         try:
-            row, outcomes = self._prepare(taken.helper, taken.job)
+            row, outcomes = self._prepare(taken.helper, taken.job, is_whole=self._tasks.are_whole)
         finally:
             failed = not outcomes or any(outcome.failure for outcome in outcomes.values())
             self._tasks.end_round(taken, failed=failed)
@@ -133,13 +141,15 @@ class _Crew:
             self._outcomes.setdefault(series_key(taken.job), {}).update(outcomes)
             # A large case's truth may have been weakened by the neighbours' use of memory.
             is_sound = row.status == "unsupported" or (row.status == "ok" and outcomes and "truth" not in row.extra)
-            if taken.job.is_whole_ahead and is_sound:
-                self._runner.done_ahead[id(taken.job)] = row
+            if is_sound:
+                self._sound_rows[id(taken.job)] = row
 
-    def _prepare(self, runner: DeviceRunner, job: Job) -> tuple[Result, dict[str, HazardOutcome]]:
+    def _prepare(
+        self, runner: DeviceRunner, job: Job, *, is_whole: bool = False
+    ) -> tuple[Result, dict[str, HazardOutcome]]:
         row = None
         try:
-            row, outcomes = runner.prepare(job, self._share)
+            row, outcomes = runner.prepare(job, self._share, is_whole=is_whole)
         finally:
             self._tasks.note(job, row)
         return row, outcomes

@@ -3,12 +3,12 @@
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 
 from attrs import define, evolve, field
 
 from opbench.engine.device_runner import DeviceRunner, call_key, series_key
-from opbench.model.identity import hashable
+from opbench.model.identity import backend_key, grouped, hashable
 from opbench.model.job import Job
 from opbench.model.result import Result
 
@@ -35,17 +35,25 @@ class Round:
 
 
 class Tasks:
-    """The jobs that are still to be prepared: with their hazards, or by a first call alone."""
+    """The jobs that are still to be prepared: with their hazards, or by a first call alone.
 
-    def __init__(self, jobs: Sequence[Job], with_hazards: Sequence[Job]) -> None:
-        self._lock, self._hazards = threading.Lock(), list(with_hazards)
+    With `are_whole`, those with hazards get all their steps. One helper then takes all of a backend's, in order, since
+    it may wrongly carry something from one dtype or pass to the next.
+    """
+
+    def __init__(self, jobs: Sequence[Job], with_hazards: Sequence[Job], *, are_whole: bool) -> None:
+        self.are_whole = are_whole
+        self._following: dict[DeviceRunner, deque[Job]] = {}
+        self._chain_key: Callable[[Job], Hashable] = implementation_key if are_whole else id
+        self._lock, self._chains = threading.Lock(), grouped(with_hazards, self._chain_key)
+        self.whole_chains = list(self._chains.values()) if are_whole else []
         # Eager torch compiles nothing.
         distinct = {call_key(job): job for job in jobs if job.backend != "torch"}
         covered = set(map(call_key, with_hazards))
         self._calls = deque(_without_hazards(job) for key, job in distinct.items() if key not in covered)
         self.rounds: list[Round] = []
         self.has_hazards = bool(with_hazards)
-        self.warm_ups = [_without_hazards(job) for job in with_hazards if not job.is_whole_ahead]
+        self.warm_ups = [] if are_whole else [_without_hazards(job) for job in with_hazards]
         self._begun: set[Hashable] = set()
         self._is_in_first_call: dict[Hashable, bool] = {}
         self._assistants: set[DeviceRunner] = set()
@@ -84,11 +92,13 @@ class Tasks:
         With `only_new` it passes over those likely to be quick: torch's, and those that share kernels with a begun one.
         """
         with self._lock:
-            jobs = [job for job in self._hazards if not only_new or self._is_new(job)]
-            if not jobs:
+            if following := self._following.get(helper):
+                job = following.popleft()
+            elif jobs := [chain[0] for chain in self._chains.values() if not only_new or self._is_new(chain[0])]:
+                job = next((job for job in jobs if job.backend in backends), jobs[0])
+                self._following[helper] = deque(self._chains.pop(self._chain_key(job))[1:])
+            else:
                 return None
-            job = next((job for job in jobs if job.backend in backends), jobs[0])
-            self._hazards.remove(job)
             self._begun.add(series_key(job))
             self.rounds.append(Round(job, helper))
             return self.rounds[-1]
@@ -97,7 +107,7 @@ class Tasks:
         """Stops assistants whose work nobody needs any more: after a failure they may even hang."""
         with self._lock:
             self.rounds.remove(ended)
-            is_last = not (self.rounds or self._hazards)
+            is_last = not (self.rounds or self._chains or any(self._following.values()))
             for assistant in self._assistants if is_last else ended.assistants if failed else ():
                 assistant.stop()
 
@@ -147,6 +157,11 @@ class Tasks:
 
     def _is_compiled(self, job: Job) -> bool:
         return self._quick_calls[series_key(job)] >= _TELLING_CALLS
+
+
+def implementation_key(job: Job) -> Hashable:
+    """Equal for the jobs of one backend of one op."""
+    return job.op, backend_key(job)
 
 
 def _without_hazards(job: Job) -> Job:

@@ -78,6 +78,8 @@ class DevicePool:
                 runner.stop()
             raise
         for key, runner in runners.items():
+            if not self._keeps_helpers:  # It may have begun during another thread's tuning.
+                runner.dismiss_helpers()
             if self._idle.setdefault(key, runner) is not runner:  # Another thread's call has left one.
                 _close(runner)
 

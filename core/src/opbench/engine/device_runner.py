@@ -50,7 +50,7 @@ class DeviceRunner:
         self._platform, self._device_id, self._spawn, self._is_helper = platform, device_id, spawn, is_helper
         self._helpers: set[DeviceRunner] = set()
         self._share: DeviceShare | None = None
-        self._part: tuple[int, int] | None = None
+        self._preparing: dict[str, Any] = {}
         self._is_doubtful = False
         """True once a hazard has run out of time or memory, which a neighbour may have taken."""
         self._worker: WorkerProcess | None = None
@@ -120,10 +120,10 @@ class DeviceRunner:
             else:
                 self._dismiss(helper, wait=True)
 
-    def dismiss_helpers(self) -> None:
+    def dismiss_helpers(self, *, wait: bool = False) -> None:
         """Ends those that are waiting for another run."""
         while self.idle_helpers:
-            self._dismiss(self.idle_helpers.pop(), wait=False)
+            self._dismiss(self.idle_helpers.pop(), wait=wait)
 
     def _dismiss(self, helper: "DeviceRunner", *, wait: bool) -> None:
         helper.close(wait=wait)
@@ -136,13 +136,14 @@ class DeviceRunner:
         return self._worker is not None
 
     def prepare(
-        self, job: Job, share: DeviceShare, part: tuple[int, int] | None = None
+        self, job: Job, share: DeviceShare, part: tuple[int, int] | None = None, *, is_whole: bool = False
     ) -> tuple[Result, dict[str, HazardOutcome]]:
         """Compiles a job's backend beside other workers. Gives a row, and the hazards' outcomes that can be trusted.
 
         A `part`, as its number and the count of parts, is a share of the hazards to compile for. It has no outcome.
+        With `is_whole` an untimed job gets all its steps.
         """
-        self._share, self._part, self._is_doubtful = share, part, False
+        self._share, self._preparing, self._is_doubtful = share, {"part": part, "is_whole": is_whole}, False
         try:
             with share.present(self):
                 [row] = self.run([job])
@@ -204,6 +205,9 @@ class DeviceRunner:
                     reason = f"in the op's own code: {lost.reason}"
                     for index in left:
                         rows[index] = jobs[index].result(status=lost.status, reason=reason, flags=("reference_failed",))
+        if self.idle_helpers and not self._share and any(row.status == "oom" for row in rows.values()):
+            self.dismiss_helpers(wait=True)
+            return self.run(jobs)
         return [rows[index] for index in range(len(jobs))]
 
     def _learn_of_hazard(self, jobs: Sequence[Job], lost: _WorkerLost) -> bool:
@@ -265,7 +269,7 @@ class DeviceRunner:
         self._hazard = None
         informed = [self._informed(jobs[index]) for index in pending]
         if self._share:
-            worker.send(request="prepare", jobs=informed, part=self._part)
+            worker.send(request="prepare", jobs=informed, **self._preparing)
         else:
             worker.send(request="run", jobs=informed, folder=self._folder)
         running: int | None = None

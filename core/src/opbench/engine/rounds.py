@@ -31,6 +31,8 @@ def run_rounds(runner: DeviceRunner, groups: Sequence[Sequence[Job]]) -> Iterato
 
 def _run_round(runner: DeviceRunner, jobs: Sequence[Job], number: int) -> list[Result]:
     """The first round's hazards speak for the later ones."""
+    if not jobs:
+        return []
     if number == 1:
         return runner.run(jobs)
     rows = runner.run([evolve(job, settings=evolve(job.settings, hazards=False)) for job in jobs])

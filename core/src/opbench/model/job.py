@@ -118,11 +118,6 @@ class Job:
             return self
         return evolve(self, calls_by_suite=earlier.calls_by_suite | self.calls_by_suite)
 
-    @property
-    def is_whole_ahead(self) -> bool:
-        """Whether the helper that tries its hazards does all of it, since nothing is timed or saved."""
-        return self.settings.check_only and self.settings.hazards and not self.settings.save
-
     def unsupported_result(self) -> Result:
         """The row of a job that planning found cannot run."""
         return self.result(status="unsupported", reason=self.unsupported)

@@ -121,9 +121,9 @@ class Requests:
         """For each job, what it shares with those that the same hazards speak for."""
         return [self._hazard_key(job) for job in from_data(jobs, list[Job])]
 
-    def prepare(self, jobs: list[Any], part: list[int] | None) -> None:
+    def prepare(self, jobs: list[Any], part: list[int] | None, *, is_whole: bool) -> None:
         """Compiles one job's backend, and tries its hazards, while other workers are on the device."""
-        prepare(from_data(jobs[0], Job), self._state, part, is_helper=self._is_helper)
+        prepare(from_data(jobs[0], Job), self._state, part, is_whole=is_whole, is_helper=self._is_helper)
 
     def precompile(self, jobs: list[Any], folder: str | None) -> None:
         """Does the untimed part of sealed jobs, side by side."""

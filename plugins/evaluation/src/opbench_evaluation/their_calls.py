@@ -115,7 +115,7 @@ def their_caller(op: str, function: Callable[..., Any], signature: str) -> Calla
         if not buffers:
             return None if returned == ["None"] else result
         # Their tests look at the buffer or at what is returned, and never at both.
-        if _is_elsewhere(result, given[buffers[0]]):
+        if all(_is_elsewhere(result, given[name]) for name in buffers):
             given[buffers[0]].copy_(result)
         return tuple(inputs[name] for name in buffers) if len(buffers) > 1 else inputs[buffers[0]]
 

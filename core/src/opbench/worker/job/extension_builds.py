@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
 import torch
 
 from opbench.files.text import cache_dir
@@ -28,6 +29,14 @@ def extension_folder(job: Job) -> Path | None:
     owner = to_json([sys.version, str(torch.__version__), files, job.op, job.backend, job.candidate, job.config])
     root = Path(given) if (given := os.environ.get(_VARIABLE)) else cache_dir("extensions")
     return root / hashlib.sha256(owner.encode()).hexdigest()[:16]
+
+
+def remove_stale_locks(folder: Path) -> None:
+    """A build that was killed leaves its lock file, for which torch would wait for ever. A live one keeps it open."""
+    for lock in folder.resolve().glob("*/lock"):
+        processes = psutil.process_iter(["open_files"], ad_value=())
+        if not any(file.path == str(lock) for process in processes for file in process.info["open_files"]):
+            lock.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

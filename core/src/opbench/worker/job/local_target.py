@@ -19,7 +19,7 @@ from opbench.worker.check.input_set import InputSet
 from opbench.worker.compare.timed_results import KnownGood
 from opbench.worker.devices import torch_flags
 from opbench.worker.hazards.conditions import Condition
-from opbench.worker.job.extension_builds import building_in, extension_folder
+from opbench.worker.job.extension_builds import building_in, extension_folder, remove_stale_locks
 from opbench.worker.job.failures import failure_of
 from opbench.worker.job.job_state import JobState, declared_limits
 from opbench.worker.job.shared_inputs import SharedInputs
@@ -49,6 +49,8 @@ class LocalTarget(Target):
         return self._offered if self._state.job.settings.cache == "cold" or self._context.is_large else None
 
     def build(self) -> None:
+        if self._extensions:
+            remove_stale_locks(self._extensions)
         with self._turn():
             self._function = configured(self._state.implementation.build(self._state.case), self._state.job.config)
 

@@ -28,13 +28,12 @@ _COPIES = 3
 _COPIES_OF_A_CHECK = 24
 
 
-def prepare(job: Job, worker: WorkerState, part: Sequence[int] | None, *, is_helper: bool) -> None:
+def prepare(job: Job, worker: WorkerState, part: Sequence[int] | None, *, is_whole: bool, is_helper: bool) -> None:
     """Sends the hazards' outcome if it speaks for the run, and a row.
 
-    If the job `is_whole_ahead` and there is an outcome, that is its own row. Else only `compile_sec` means anything.
+    With `is_whole` and an outcome, that is the untimed job's own row. Else only `compile_sec` means anything.
     With a `part`, which is its number and the count of parts, it only compiles for that share of the hazards.
     """
-    is_whole = job.is_whole_ahead and not part
     job = job if is_whole else evolve(job, settings=evolve(job.settings, check_only=True, save=False))
     context, size = JobContext.of(job, worker, None, InputSource), 0
 
