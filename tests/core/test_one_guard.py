@@ -14,6 +14,7 @@ PAST_THE_GUARD = {
     "opbench/worker/check/saved.py": "tensors, named by their content",
     "opbench/worker/sealed/candidate/start.py": "/proc",
     "opbench/processes/scratch.py": "a scratch folder",
+    "opbench/worker/sealed/judge/spares.py": "a scratch folder",
     "opbench_acceptance/folder.py": "copies into a verdict's folder, where no file of that name is",
     "opbench_evaluation/generation/agents.py": "clears an agent's scratch folder, inside the folder of its session",
     "opbench_evaluation/judging/archive.py": "candidates, named by their content",
