@@ -1,14 +1,35 @@
 """What the clock must show before a swap is kept."""
 
+import random
+from statistics import median
 from types import SimpleNamespace
 
 import pytest
 
+from opbench.sdk import median_interval
 from opbench_models import proof
 
 
 def timing(median_us, spread_us):
-    return SimpleNamespace(median_us=median_us, ci_low_us=median_us - spread_us, ci_high_us=median_us + spread_us)
+    return of_samples([median_us - spread_us, median_us, median_us + spread_us] * 3)
+
+
+def of_samples(samples):
+    low, high = median_interval(samples)
+    return SimpleNamespace(samples_us=samples, median_us=median(samples), ci_low_us=low, ci_high_us=high)
+
+
+def test_a_gain_in_every_turn_counts_although_the_machine_drifts():
+    drift = [100 + 10 * turn for turn in range(12)]
+    shares = (0.9, 0.995, 1, 1.1)
+    trials = [proof.Trial((), of_samples(drift), of_samples([share * each for each in drift])) for share in shares]
+    assert [trial.helps for trial in trials] == [True, False, False, False]
+
+
+def test_noise_alone_is_seldom_taken_for_a_gain():
+    draw = random.Random(0).lognormvariate
+    trials = [proof.Trial((), *(of_samples([draw(4, 0.3) for _ in range(24)]) for _ in "ab")) for _ in range(400)]
+    assert sum(trial.helps for trial in trials) <= 0.025 * len(trials)
 
 
 @pytest.mark.parametrize(

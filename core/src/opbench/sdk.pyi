@@ -120,6 +120,7 @@ from .results.run_writer import (
     require_unused as require_unused,
 )
 from .results.select import baseline_finder as baseline_finder, is_baseline_row as is_baseline_row
+from .stats.estimates import median_interval as median_interval
 from .stats.summary import with_samples as with_samples
 from .sweep.devices import choose_devices as choose_devices
 from .sweep.grid import sets_dtype as sets_dtype

@@ -82,7 +82,7 @@ class Target:
             return f"for the model {self.model}, not for {other.model}"
         for name in (*self.weights, *other.weights):
             if (own := self.weights.get(name, "absent")) != (theirs := other.weights.get(name, "absent")):
-                return f"for another {self.model} model, whose {name} is {own}, not {theirs}"
+                return f"for another {self.model} model, whose {name} is {own}; in this one it is {theirs}"
         if self.device != other.device:
             return f"for the device {self.device}, not for {other.device}"
         if self.torch_version != other.torch_version:

@@ -9,7 +9,7 @@ from attrs import evolve, frozen
 from torch import nn
 
 from opbench import OpbenchError, Timing
-from opbench.sdk import Account, Swap, format_time, platform_of, run_step, time_steps
+from opbench.sdk import Account, Swap, format_time, median_interval, platform_of, run_step, time_steps
 from opbench_models.applying import Applied
 from opbench_models.choices import Choice
 from opbench_models.outcome import Original
@@ -17,6 +17,7 @@ from opbench_models.outcome import Original
 _SAMPLES = 12
 """With fewer, one slow step would decide an interval."""
 _LEAST_SECONDS = 1.0
+_LEAST_SHARE = 0.01
 _WORTHWHILE_SHARE, _SECOND_LOOK = 0.05, 5
 """A gain of this share that is within noise is measured afresh, for so many times as long."""
 _NOT_AGAIN = "its gain did not show a second time; if the machine was busy, try again when it is idle"
@@ -36,8 +37,13 @@ class Trial:
 
     @property
     def helps(self) -> bool:
-        """Whether the 95% intervals of the two medians lie apart."""
-        return (self.after.ci_high_us or float("inf")) < (self.before.ci_low_us or 0)
+        """Whether the 95% intervals of the two medians lie apart, or that of the gain from turn to turn is above 1%.
+
+        The second holds where the machine's speed drifts, which widens both of the others.
+        """
+        gains = [before - after for before, after in zip(self.before.samples_us, self.after.samples_us, strict=False)]
+        wins_turns = self.saved_us > 0 and median_interval(gains)[0] > _LEAST_SHARE * (self.before.median_us or 0)
+        return wins_turns or (self.after.ci_high_us or float("inf")) < (self.before.ci_low_us or 0)
 
     @property
     def is_unclear(self) -> bool:
@@ -48,8 +54,9 @@ class Trial:
     def verdict(self) -> str:
         """Why choices that do not help are left out."""
         times = f"{format_time(self.after.median_us)} with it, and {format_time(self.before.median_us)} without"
+        advice = "; the machine is too noisy to tell, so try again when it is idle" if self.is_unclear else ""
         is_slower = (self.after.ci_low_us or 0) > (self.before.ci_high_us or float("inf"))
-        return f"the step is {'slower' if is_slower else 'within noise'} by the clock: {times}"
+        return f"the step is {'slower' if is_slower else 'within noise'} by the clock: {times}{advice}"
 
 
 class Proof:
