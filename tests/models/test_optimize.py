@@ -106,7 +106,11 @@ def test_choices_for_anything_else_are_refused_by_name(done, tmp_path):
     other_eps.norm.tiny = 1e-3
     for model, choices, message in [
         (models.Feed(), done.choices, "for the model Speller, not for Feed"),
-        (Speller().bfloat16(), done.choices, r"embed.weight is torch.float32 \[48, 96\], not torch.bfloat16"),
+        (
+            Speller().bfloat16(),
+            done.choices,
+            r"embed.weight is torch.float32 \[48, 96\]; in this one it is torch.bfloat16",
+        ),
         (other_eps, done.choices, "norm no longer computes rms_norm"),
         (Speller(), tmp_path / "absent.json", "absent.json"),
         (Speller(), done.plugin, "is damaged"),
