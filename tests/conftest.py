@@ -11,6 +11,7 @@ import opbench
 from opbench.cli.main import main
 
 os.environ["OPBENCH_LOCKS"] = "off"  # Tests in parallel would otherwise queue for the CPU.
+os.environ["OPBENCH_STANDBY_SECONDS"] = "0"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -89,7 +89,7 @@ from .model.strides import parse_strides as parse_strides
 from .model.values import guess as guess, integer as integer, switch as switch, user_path as user_path
 from .plugins import load_group as load_group
 from .printable import printable as printable
-from .processes.child import without_secrets as without_secrets
+from .processes.child import keep_server as keep_server, without_secrets as without_secrets
 from .processes.confinable import require_confinable as require_confinable
 from .processes.tools import run_tool as run_tool
 from .recording.captured import Region as Region, Span as Span

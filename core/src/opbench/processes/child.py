@@ -18,12 +18,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple, Self
 
+from opbench.model import values
 from opbench.model.job import Probe
 from opbench.printable import printable
+from opbench.processes import standby
 from opbench.processes.channel import Channel
 
 FORK = b"f"
-"""The request for an ordinary child. Any other is a `CleanStart`."""
+"""The request for an ordinary child."""
+STAY = b"s"
+"""Begins the request to wait for another command. Any further kind is a `CleanStart`."""
 
 _PRELOADED = ("opbench.worker.serve",)
 _READ_AT_IMPORT = ("TORCH", "PYTORCH", "OMP_", "MKL_", "OPENBLAS_", "LD_", "PYTHONHASHSEED")
@@ -32,6 +36,7 @@ _FIXED = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "PYTHONUNBUFFERED": "1"}
 _EXIT_WAIT_SECONDS = 30
 _LONGEST_WAIT_SECONDS = 1e6
 _MOST_RELAYED_BYTES = 2**20
+_STANDBY_VARIABLE, _STANDBY_SECONDS = "OPBENCH_STANDBY_SECONDS", "600"
 
 
 class Died(Exception):
@@ -173,6 +178,11 @@ def start_server() -> None:
     _server.start()
 
 
+def keep_server() -> None:
+    """Has the fork server wait a while for the next command once this process has ended."""
+    _server.keep()
+
+
 def adopt_server(requests: socket.socket) -> None:
     """Lets a child start children from the server that it came from."""
     _server.adopt(requests)
@@ -180,13 +190,20 @@ def adopt_server(requests: socket.socket) -> None:
 
 def request_clean_child(request: bytes, descriptors: list[int]) -> None:
     """In the fork server, hands a `CleanStart` on to its own server. So that one outlasts the workers that use it."""
-    _clean_server(request).request_child(FORK, descriptors, may_ask=False)
+    if request not in _clean_servers:
+        start = CleanStart(*json.loads(request))
+        _clean_servers[request] = _Server(start.preloaded, start.environment)
+    _clean_servers[request].request_child(FORK, descriptors, may_ask=False)
 
 
-@functools.cache
-def _clean_server(request: bytes) -> "_Server":
-    start = CleanStart(*json.loads(request))
-    return _Server(start.preloaded, start.environment)
+def stop_clean_servers() -> None:
+    """In the fork server, ends those that it has started."""
+    while _clean_servers:
+        _clean_servers.popitem()[1].stop()
+
+
+def _standby_seconds() -> int:
+    return values.integer(_STANDBY_VARIABLE, os.environ.get(_STANDBY_VARIABLE) or _STANDBY_SECONDS, least=0)
 
 
 @contextlib.contextmanager
@@ -221,18 +238,21 @@ def _search_path() -> list[str]:
 
 
 class _Server:
-    """A fork server, started on first use and again when it no longer fits."""
+    """A fork server, started on first use and again when it no longer fits. One that `may_stay` can be found waiting."""
 
-    def __init__(self, preloaded: Sequence[str], environment: Callable[[], Mapping[str, str]]) -> None:
-        self._preloaded, self._environment = preloaded, environment
+    def __init__(
+        self, preloaded: Sequence[str], environment: Callable[[], Mapping[str, str]], *, may_stay: bool = False
+    ) -> None:
+        self._preloaded, self._environment, self._may_stay = preloaded, environment, may_stay
         self._lock = threading.Lock()
         self._requests: socket.socket | None = None
-        self._process: subprocess.Popen[bytes] | None = None
-        self._started_with: dict[str, str] = {}
-        self._retired: list[subprocess.Popen[bytes]] = []
+        self._started_with: dict[str, str] | None = None
+        """`None` for a server that is another process's to replace."""
+        self._fingerprint = b""
+        self._processes: list[subprocess.Popen[bytes]] = []
 
     def adopt(self, requests: socket.socket) -> None:
-        self._requests = requests
+        self._requests, self._started_with, self._processes = requests, None, []
 
     def start(self) -> None:
         with self._lock:
@@ -243,30 +263,43 @@ class _Server:
             requests = self._current()
             socket.send_fds(requests, [request], [*descriptors, requests.fileno()] if may_ask else descriptors)
 
+    def keep(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self._requests and self._started_with is not None and (seconds := _standby_seconds()):
+                self._requests.send(STAY + json.dumps([self._fingerprint.hex(), seconds]).encode())
+
     def stop(self) -> None:
-        if self._requests and self._process:
+        if self._requests and self._started_with is not None:
             self._requests.close()
-            self._retired = [old for old in (*self._retired, self._process) if old.poll() is None]
-            self._requests = self._process = None
+            self._requests, self._processes = None, [old for old in self._processes if old.poll() is None]
 
     def _current(self) -> socket.socket:
         needed = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_IMPORT)}
-        if self._process and (self._process.poll() is not None or needed != self._started_with):
+        # It never writes, so there is something to read only once it has ended.
+        if self._requests and (needed != self._started_with or wait([self._requests], 0)):
             self.stop()
         if self._requests is None:
-            self._requests, control = socket.socketpair()
-            self._started_with = needed
-            with control:
-                self._process = subprocess.Popen(
-                    python("opbench.processes.fork_server", "main", control.fileno(), *self._preloaded),
-                    pass_fds=[control.fileno()],
-                    env={**self._environment(), **_FIXED},
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    start_new_session=True,  # Ctrl-C is the parent's to handle.
-                )
+            environment = {**self._environment(), **_FIXED}
+            self._started_with, self._fingerprint = needed, standby.fingerprint(environment, _search_path())
+            waiting = standby.connect(self._fingerprint) if self._may_stay and _standby_seconds() else None
+            self._requests = waiting or self._new(environment)
         return self._requests
 
+    def _new(self, environment: Mapping[str, str]) -> socket.socket:
+        requests, control = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with control:
+            process = subprocess.Popen(
+                python("opbench.processes.fork_server", "main", control.fileno(), *self._preloaded),
+                pass_fds=[control.fileno()],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is the parent's to handle.
+            )
+        self._processes.append(process)
+        return requests
 
-_server = _Server(_PRELOADED, lambda: without_secrets(os.environ))
+
+_server = _Server(_PRELOADED, lambda: without_secrets(os.environ), may_stay=True)
+_clean_servers: dict[bytes, _Server] = {}
 atexit.register(_server.stop)

@@ -8,24 +8,30 @@ import contextlib
 import ctypes
 import gc
 import importlib
+import json
 import os
 import pkgutil
 import select
 import signal
 import socket
 import sys
+import time
 import traceback
 from typing import NoReturn
 
-from opbench.processes import child
+from opbench.processes import child, standby
 from opbench.processes.channel import Channel
 
 _PR_SET_PDEATHSIG = 1
 _LONGEST_REQUEST_BYTES = 2**16
 
 
-def serve(control: socket.socket) -> None:
-    """Forks a child for each request, until every holder of the other end of `control` has closed it."""
+def serve(control: socket.socket) -> bytes | None:
+    """Forks a child for each request, until every holder of the other end of `control` has closed it.
+
+    Gives what came with a request to stay, if there was one.
+    """
+    staying = None
     lifelines: dict[int, socket.socket] = {}
     ended, wakeup = socket.socketpair()
     wakeup.setblocking(False)
@@ -43,6 +49,9 @@ def serve(control: socket.socket) -> None:
             request, descriptors, _, _ = socket.recv_fds(control, _LONGEST_REQUEST_BYTES, 4)
             if not request:
                 break
+            if request.startswith(child.STAY):
+                staying = request.removeprefix(child.STAY)
+                continue
             lifeline, *passed = descriptors
             if request != child.FORK:
                 with contextlib.suppress(OSError):  # The requester sees its lifeline close.
@@ -58,6 +67,10 @@ def serve(control: socket.socket) -> None:
     signal.set_wakeup_fd(-1)  # A late SIGCHLD would write to the closed socket.
     for pid in lifelines:
         _kill(pid)
+    for end in (control, ended, wakeup, *lifelines.values()):
+        end.close()
+    child.stop_clean_servers()
+    return staying
 
 
 def _reap(lifelines: dict[int, socket.socket]) -> None:
@@ -129,9 +142,13 @@ def resume(entry: str, channel: str, *requests: str) -> None:
 
 def main(control: str, *preloaded: str) -> None:
     """Where the server starts, with the descriptor of its socket and what to import or call once for all children."""
+    started = time.time()
     for name in preloaded:
         if callable(found := pkgutil.resolve_name(name)):
             found()
     gc.freeze()  # Collections in a child would otherwise walk, and so copy, all of torch's objects.
-    serve(socket.socket(fileno=int(control)))
+    command: socket.socket | None = socket.socket(fileno=int(control))
+    while command and (staying := serve(command)):
+        fingerprint, seconds = json.loads(staying)
+        command = standby.await_command(bytes.fromhex(fingerprint), seconds, started)
     os._exit(0)

@@ -17,8 +17,12 @@ _HOST_SHARE = 0.75
 
 def is_large(size: int, platform: Platform) -> bool:
     """Whether a case whose inputs and outputs take so many bytes is large. What is free now has no say in it."""
-    room = _given_bytes() or platform.device.memory_bytes
-    return room is not None and size > _LARGE_SHARE * room
+    return 0 < _LARGE_SHARE * device_room(platform) < size
+
+
+def device_room(platform: Platform) -> int:
+    """The bytes of the device that are ours to use, or 0 if that is not known."""
+    return _given_bytes() or platform.device.memory_bytes or 0
 
 
 def bytes_of(tree: Any) -> int:

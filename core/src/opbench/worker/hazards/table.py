@@ -14,7 +14,7 @@ from attrs import evolve, frozen
 from opbench.authoring.op import Op
 from opbench.authoring.platform import Platform
 from opbench.model.settings import Mode
-from opbench.worker.check import tensors
+from opbench.worker.check import memory, tensors
 from opbench.worker.check.bound_call import ArgumentRoles
 from opbench.worker.check.input_set import InputSet, Variation
 from opbench.worker.hazards import cases, cost, edits
@@ -240,7 +240,7 @@ class HazardTable:
 
     def _fits(self, size: int) -> bool:
         """The host lends pages only when they are touched, so there any size fits."""
-        return not self.platform.asynchronous or size <= _MOST_MEMORY_SHARE * (self.platform.device.memory_bytes or 0)
+        return not self.platform.asynchronous or size <= _MOST_MEMORY_SHARE * memory.device_room(self.platform)
 
 
 def _are_offsets(tensor: torch.Tensor, row_counts: Collection[int]) -> bool:

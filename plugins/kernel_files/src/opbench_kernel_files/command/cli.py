@@ -83,9 +83,12 @@ def command(**options: Any) -> int:
 
     Any Python function can be named as FILE.py:NAME, with its --ref and --inputs named in the same way.
     """
+    from opbench.sdk import keep_server
     from opbench_kernel_files.command.run import run_command
 
-    return run_command(options)
+    exit_code = run_command(options)
+    keep_server()  # An edit and another run are likely to follow.
+    return exit_code
 
 
 @hookimpl
