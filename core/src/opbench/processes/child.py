@@ -4,7 +4,6 @@ import atexit
 import codecs
 import contextlib
 import fnmatch
-import functools
 import json
 import os
 import re
@@ -238,7 +237,7 @@ def _search_path() -> list[str]:
 
 
 class _Server:
-    """A fork server, started on first use and again when it no longer fits. One that `may_stay` can be found waiting."""
+    """A fork server, started on first use and again when it no longer fits. With `may_stay`, it may be waiting."""
 
     def __init__(
         self, preloaded: Sequence[str], environment: Callable[[], Mapping[str, str]], *, may_stay: bool = False

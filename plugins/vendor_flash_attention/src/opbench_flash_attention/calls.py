@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 from torch import Tensor
 
 from opbench import Case, Unsupported
+from opbench_flash_attention.importing import import_cute
 from opbench_ops_attention.operands import require_fused, require_last_diagonal
 
+_cute = import_cute()
 _HEAD_DIMS = {9: range(8, 257, 8), 10: (*range(8, 129, 8), 256)}
 """By the major compute capability."""
 
@@ -43,19 +44,21 @@ def _options(causal: object, scale: float | None = None, window: int | None = No
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    output: Tensor = flash_attn_func(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **_options(**options))[0]
+    output: Tensor = _cute.flash_attn_func(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **_options(**options)
+    )[0]
     return output.transpose(1, 2)
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_len: int, **options: Any) -> Tensor:
     starts = cu_seqlens.contiguous()
     lengths = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": max_len, "max_seqlen_k": max_len}
-    output: Tensor = flash_attn_varlen_func(q, k, v, **lengths, **_options(**options))[0]
+    output: Tensor = _cute.flash_attn_varlen_func(q, k, v, **lengths, **_options(**options))[0]
     return output
 
 
 def _paged(q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, lengths: Tensor, **options: Any) -> Tensor:
-    output: Tensor = flash_attn_varlen_func(
+    output: Tensor = _cute.flash_attn_varlen_func(
         q[:, None],
         k_cache,
         v_cache,
