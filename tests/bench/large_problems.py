@@ -2,9 +2,9 @@
 
     python tests/bench/large_problems.py KERNELBENCH [--memory-gb 80] [--count 25] [--only 19,45] [--by kernel,eval]
 
-KERNELBENCH is the folder that holds `level1`. Each problem runs at its published size against its own code. This
-process takes all of the GPU's memory but for the cap. The peak is what the driver reports, so it includes contexts
-and cached blocks. The run fails unless every row is `ok`, has a full truth, and both backends have a time.
+KERNELBENCH is the folder that holds `level1`. Each problem runs at its published size against its own code. The peak
+is what the driver reports for all of the command's processes, so it includes contexts and cached blocks. The run fails
+unless the peak is within the cap, every row is `ok` and has a full truth, and both backends have a time.
 """
 
 import argparse
@@ -19,13 +19,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
+import psutil
+import pynvml
 import torch
 
 import opbench
 from opbench.cli.main import main as opbench_command
 
 TARGET_MULTIPLE = 3
-POLL_SECONDS = 0.002
+POLL_SECONDS = 0.02
 DEVICE = "cuda:0"
 
 
@@ -42,15 +44,18 @@ def number_of(problem):
     return problem.name.partition("_")[0]
 
 
-def free_bytes():
-    return torch.cuda.mem_get_info(DEVICE)[0]
+def used_bytes():
+    """Other programs may share the card."""
+    ours = {process.pid for process in psutil.Process().children(recursive=True)}
+    running = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    return sum(process.usedGpuMemory or 0 for process in running if process.pid in ours)
 
 
-def least_free_bytes(ended):
-    least = free_bytes()
+def most_used_bytes(ended):
+    most = 0
     while not ended.wait(POLL_SECONDS):
-        least = min(least, free_bytes())
-    return least
+        most = max(most, used_bytes())
+    return most
 
 
 def measure(problem, command):
@@ -64,11 +69,10 @@ def measure(problem, command):
             "eval": [solution.parent, "--problems", problem.parent.parent, "--allow-torch"],
         }[command]
         out, log = Path(scratch, "run"), Path(scratch, "log")
-        before = free_bytes()
         started = time.perf_counter()
         with ThreadPoolExecutor(1) as thread, log.open("w") as said, redirect_stdout(said), redirect_stderr(said):
             ended = threading.Event()
-            least = thread.submit(least_free_bytes, ended)
+            most = thread.submit(most_used_bytes, ended)
             try:
                 opbench_command([command, *map(str, words), "--device", DEVICE, "--out", str(out)])
             except SystemExit:
@@ -77,16 +81,18 @@ def measure(problem, command):
                 ended.set()
         seconds = time.perf_counter() - started
         rows = [row for results in out.rglob("results.jsonl") for row in opbench.load(results.parent)]
-        return rows, seconds, before - least.result(), log.read_text()
+        return rows, seconds, most.result(), log.read_text()
 
 
-def fault_of(rows, said):
+def fault_of(rows, said, share_of_cap):
     """Why the rows fall short, if they do."""
     if bad := [row for row in rows if not row.correct]:
         return f"{bad[0].backend} is {bad[0].status}: {bad[0].reason}"
     if any("low_precision_truth" in row.flags for row in rows):
         return "the truth was weakened"
-    return None if len({row.backend for row in rows if row.timing}) == 2 else f"not both timed: {said[-500:]}"
+    if len({row.backend for row in rows if row.timing}) != 2:
+        return f"not both timed: {said[-500:]}"
+    return None if 0 < share_of_cap <= 1 else f"the driver reported a peak of {share_of_cap:.0%} of the cap"
 
 
 def main():
@@ -104,14 +110,13 @@ def main():
     if not problems:
         parser.error(f"there is no such problem in {options.kernelbench / 'level1'}")
     os.environ["OPBENCH_MEMORY_GB"] = str(options.memory_gb)
-    ballast = torch.empty(max(free_bytes() - int(options.memory_gb * 1e9), 0), dtype=torch.uint8, device=DEVICE)
-    print(f"{torch.cuda.get_device_name(DEVICE)}: {free_bytes() / 1e9:.1f} GB free, {ballast.nbytes / 1e9:.1f} GB held")
+    pynvml.nvmlInit()
     print(f"{'problem':<32}{'GiB':>6}  {'by':<8}{'status':<8}{'seconds':>8}{'peak GiB':>10}{'multiple':>10}  truth")
     faults, multiples = 0, []
     for problem in problems:
         for command in options.by.split(","):
             rows, seconds, peak, said = measure(problem, command)
-            fault, size = fault_of(rows, said), sizes[problem]
+            fault, size = fault_of(rows, said, peak / 1e9 / options.memory_gb), sizes[problem]
             faults += fault is not None
             multiples.append(peak / size)
             truths = sorted({row.extra.get("truth", "whole") for row in rows})
