@@ -99,6 +99,24 @@ def test_a_file_gets_the_code_that_it_imports_but_never_its_reference(cli, write
     assert not any(map(os.path.exists, scratch))
 
 
+def test_what_pip_installed_beside_the_work_can_be_imported(cli, write, tmp_path, monkeypatch):
+    write("site/halves/__init__.py", "def softmax(x): return x.softmax(1)")
+    write("site/halves-1.dist-info/METADATA", "Name: halves\nVersion: 1\n")
+    write("site/halves-1.dist-info/RECORD", "halves/__init__.py,,\n../bin/halves,,\n")
+    notes = write("site/notes.txt", "dummy")
+    kernel = f"""
+        import contextlib, importlib
+
+        def run_kernel(x, out):
+            with contextlib.suppress(PermissionError):
+                return open({str(notes)!r}).read()
+            out.copy_(importlib.import_module("halves").softmax(x))
+    """
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    ended = cli("kernel", write("site/work/kernel.py", kernel), *SOFTMAX, "--allow_torch")
+    assert ended.code == 0, ended.stdout
+
+
 def test_a_system_that_cannot_confine_refuses_unless_told_otherwise(cli, monkeypatch):
     monkeypatch.setattr(landlockpy, "abi_version", lambda: 0)
     run = ("run", "blend", "--plugin", HERE / "problems.py", "--plugin", HERE / "honest.py", "--backend=plain", *CHECK)

@@ -87,6 +87,7 @@ def confinement(code: OwnCode, platform: Platform, scratch: Path, probe: Probe |
     private = _real([".", Path.home(), scratch]) | hidden
     libraries |= {path for path in _searched() if not any(other.is_relative_to(path) for other in private)}
     packages = {path for paths in _packages().values() for path in paths}
+    packages |= {path for folder in _searched() - libraries for path in _installed_in(folder)}
     hidden = hidden - libraries - own
     if not code.may_use_ops:
         hidden |= {path for name in _answer_packages() for path in _packages().get(name, ())}
@@ -150,6 +151,13 @@ def _searched() -> set[Path]:
     named = (path for name in _SEARCH_PATHS for path in os.environ.get(name, "").split(os.pathsep))
     filled = (folder for folder in sys.path if glob.glob("*.dist-info", root_dir=folder))
     return _real(filter(os.path.isabs, (*named, *filled)))
+
+
+@functools.cache
+def _installed_in(folder: Path) -> set[Path]:
+    """What pip put in a folder that holds other things too."""
+    files = (file for package in distributions(path=[str(folder)]) for file in package.files or ())
+    return _real({folder / file.parts[0] for file in files if not file.is_absolute() and file.parts[0] != ".."})
 
 
 @functools.cache
