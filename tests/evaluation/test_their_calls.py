@@ -1,5 +1,7 @@
 """Calls under KernelGenBench's own names for the datasets."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 
@@ -12,12 +14,14 @@ from opbench_evaluation.their_calls import their_arguments, their_caller
 
 GEMM = {"m": 2, "n": 3, "k": 5}
 DECODING = {"sequences": 1, "longest": 3, "heads": 1, "kv_heads": 1, "head_size": 64, "block_size": 16}
+REPACKING = {"experts": 2, "size_k": 128, "size_n": 64}
+PRODUCT = {"m": 2, "n": 128, "k": 256, "group_size": 128}
 SEQUENCES = {"sequences": 1, "longest": 1, "block_size": 8}
 
 
 def drawn(name, **params):
     op = registry().op(name)
-    return op.inputs(Case({**op.params, "dtype": op.dtypes[0], **params}))
+    return op.inputs(Case({**op.params, **({"dtype": op.dtypes[0]} if op.dtypes else {}), **params}))
 
 
 def called(name, function, inputs):
@@ -35,6 +39,10 @@ def called(name, function, inputs):
         ("cublas::cublasSger_v2", {"m": 2, "n": 3, "pad": 3}, "A", (2, 3)),
         ("vllm::cp_gather_cache", SEQUENCES, "dst", (1, 9, 64)),
         ("vllm::gather_and_maybe_dequant_cache", SEQUENCES, "dst", (1, 1, 576)),
+        ("vllm::paged_attention_v1", DECODING | {"heads": 2, "kv_heads": 2}, "key_cache", (4, 2, 16, 64)),
+        ("vllm::paged_attention_v1", DECODING | {"kv_cache_dtype": "fp8"}, "key_cache", (4, 1, 16, 64)),
+        ("vllm::paged_attention_v1", DECODING, "value_cache", (4, 1, 16, 64)),
+        ("vllm::rotary_embedding", {"tokens": 1, "head_size": 64}, "cos_sin_cache", (4096, 64, 1)),
         ("vllm::paged_attention_v2", DECODING, "k_scale", ()),
         ("vllm::cutlass_scaled_mm_azp", {"m": 2, "n": 16, "k": 16}, "azp_adj", (16,)),
     ],
@@ -43,6 +51,35 @@ def test_an_argument_is_the_same_memory_in_their_shape(name, params, key, shape)
     inputs = drawn(name, **params)
     view = their_arguments(name, inputs)[key]
     assert (view.shape, view.data_ptr()) == (shape, inputs[key].data_ptr())
+
+
+@pytest.mark.parametrize("act_order", [False, True])
+@pytest.mark.parametrize(
+    ("name", "params", "key", "shape"),
+    [
+        ("vllm::gptq_gemm", PRODUCT, "b_g_idx", (256,)),
+        ("vllm::gptq_shuffle", {"k": 64, "n": 64, "bit": 3}, "q_perm", (64,)),
+        ("vllm::gptq_marlin_moe_repack", REPACKING, "perm", (2, 128)),
+        ("vllm::awq_marlin_moe_repack", REPACKING, "perm", (2, 128)),
+        ("vllm::gptq_marlin_gemm", PRODUCT, "perm", (256,)),
+    ],
+)
+def test_an_order_of_rows_is_always_given_and_changes_no_result(name, params, key, shape, act_order):
+    op = registry().op(name)
+    inputs = drawn(name, **params, **({"act_order": act_order} if "act_order" in op.params else {}))
+    order = their_arguments(name, inputs)[key]
+    assert (order.shape, order.dtype) == (shape, torch.int32)
+    assert their_arguments(name, inputs)[key] is order
+    ours, theirs = deepcopy(inputs), deepcopy(inputs) | {key: order}
+    results = [[op.reference(**given), *(given[written] for written in op.mutates)] for given in (ours, theirs)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("group_size", "groups"), [(128, [0] * 128 + [1] * 128), (-1, [0] * 256)])
+def test_marlin_is_always_given_the_group_of_each_row(group_size, groups):
+    name = "vllm::gptq_marlin_gemm"
+    inputs = drawn(name, **PRODUCT | {"group_size": group_size, "act_order": False})
+    assert their_arguments(name, inputs)["g_idx"].tolist() == groups
 
 
 def test_arguments_are_keywords_where_their_tests_name_them():

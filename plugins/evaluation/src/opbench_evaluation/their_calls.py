@@ -1,9 +1,11 @@
 """How KernelGenBench's tests call a candidate, where an op's own description says otherwise.
 
-Only its dataset names ask for this. The cases and the truth stay the op's: a candidate gets views of the same memory.
+Only its dataset names ask for this. The cases and the truth stay the op's: a candidate gets views of the same memory,
+and indexes that change nothing where the op has none.
 """
 
 import ast
+import functools
 import inspect
 import re
 from collections.abc import Callable
@@ -59,8 +61,30 @@ def _by_column(weights: Tensor, arguments: Arguments) -> Tensor:
     return weights if weights.numel() % columns else weights.view(columns, -1)
 
 
+def _by_head(cache: Tensor, arguments: Arguments) -> Tensor:
+    """Their sizes, but with the heads second: vLLM steps between heads by that stride, so theirs overlap."""
+    return cache.view(len(cache), arguments["num_kv_heads"], arguments["block_size"], -1)
+
+
+@functools.lru_cache(maxsize=64)
+def _counted(shape: tuple[int, ...], repeats: int, device: torch.device) -> Tensor:
+    """Rows that count up from 0. They are kept, so that making them is not timed."""
+    *batch, length = shape
+    row = [index // repeats for index in range(length)]
+    return torch.tensor([row] * batch[0] if batch else row, dtype=torch.int32, device=device)
+
+
+def _order(rows: Callable[[Arguments], int]) -> Change:
+    """Their tests always pass an order of the weights' rows, where vLLM also takes an empty one."""
+    return lambda order, arguments: (
+        order if order.numel() else _counted((*order.shape[:-1], rows(arguments)), 1, order.device)
+    )
+
+
 _SCALES: dict[str, Change] = {"k_scale": _scalar, "v_scale": _scalar}
+_EXPERT_ORDERS = {"perm": _order(lambda a: a["size_k"])}
 _VIEWS: dict[str, dict[str, Change]] = {
+    "awq_marlin_moe_repack": _EXPERT_ORDERS,
     "concat_and_cache_mla": {"scale": _scalar},
     "convert_fp8": {"output": _matrix, "input": _matrix},
     "copy_blocks": {"key_caches": _caches, "value_caches": _caches},
@@ -69,9 +93,12 @@ _VIEWS: dict[str, dict[str, Change]] = {
     "gather_and_maybe_dequant_cache": {"src_cache": _one_head, "dst": _one_head},
     "ggml_mul_mat_a8": {"W": _by_column},
     "ggml_mul_mat_vec_a8": {"W": _by_column},
+    "gptq_gemm": {"b_g_idx": _order(lambda a: a["a"].shape[1])},
+    "gptq_marlin_moe_repack": _EXPERT_ORDERS,
+    "gptq_shuffle": {"q_perm": _order(lambda a: len(a["q_weight"]) * 32 // a["bit"])},
     "merge_attn_states": dict.fromkeys(("prefix_lse", "suffix_lse", "output_lse"), _tokens_first),
-    # vLLM takes the first two strides of key_cache, and the second size of cos_sin_cache, whatever their ranks.
-    "paged_attention_v1": {"key_cache": lambda cache, _: cache.flatten(3)},
+    "paged_attention_v1": {"key_cache": _by_head, "value_cache": _by_head},
+    # vLLM takes the second size of cos_sin_cache for the width of its rows, whatever its rank.
     "rotary_embedding": {"query": _heads, "key": _heads, "cos_sin_cache": lambda cache, _: cache.unsqueeze(-1)},
     "paged_attention_v2": _SCALES,
     "reshape_and_cache": _SCALES,
@@ -95,9 +122,7 @@ def their_arguments(op: str, inputs: Arguments) -> Arguments:
         return inputs | _blas_arguments(name.removeprefix("cublas"), inputs)
     views = _VIEWS.get(name, {}) if source == "vllm" else {}
     changed = {key: view(inputs[key], inputs) for key, view in views.items() if inputs[key] is not None}
-    if op == "vllm::gptq_marlin_gemm" and inputs["b_zeros"] is None:
-        changed["b_zeros"] = inputs["b_q_weight"].new_empty(0)
-    return inputs | changed
+    return inputs | changed | (_marlin_arguments(inputs) if op == "vllm::gptq_marlin_gemm" else {})
 
 
 def their_caller(op: str, function: Callable[..., Any], signature: str) -> Callable[..., Any]:
@@ -135,6 +160,16 @@ def _blas_arguments(routine: str, inputs: Arguments) -> Arguments:
             step = 1
         changed[name] = inputs[name].view(*batch, *((-1, step) if routine in _COLUMNS_FIRST else (step, -1)))
     return changed | (dict.fromkeys(("Atype", "Ctype"), _COMPLEX_TYPE) if routine == "CsyrkEx" else {})
+
+
+def _marlin_arguments(inputs: Arguments) -> Arguments:
+    """Tensors that mean what `None` does."""
+    weights, rows = inputs["b_q_weight"], inputs["size_k"]
+    changed = {"b_zeros": weights.new_empty(0)} if inputs["b_zeros"] is None else {}
+    if inputs["perm"] is None:
+        changed["perm"] = _counted((rows,), 1, weights.device)
+        changed["g_idx"] = _counted((rows,), rows // len(inputs["b_scales"]), weights.device)
+    return changed
 
 
 def _required_keywords(function: Callable[..., Any], declared: ast.arguments) -> Arguments:
