@@ -91,7 +91,7 @@ from .plugins import load_group as load_group
 from .printable import printable as printable
 from .processes.child import keep_server as keep_server, without_secrets as without_secrets
 from .processes.confinable import require_confinable as require_confinable
-from .processes.tools import run_tool as run_tool
+from .processes.tools import run_tool as run_tool, usable_cores as usable_cores
 from .recording.captured import Region as Region, Span as Span
 from .recording.cases import case_of as case_of
 from .recording.clock import platform_of as platform_of, time_steps as time_steps
@@ -143,7 +143,11 @@ from .worker.devices.triton_interpreter import (
 )
 from .worker.functions.inputs import generators_kept as generators_kept
 from .worker.loaders import import_file as import_file
-from .worker.registry import registry as registry
+from .worker.registry import (
+    platforms_with_device_files as platforms_with_device_files,
+    preloads as preloads,
+    registry as registry,
+)
 from .worker.result_shapes import results_like as results_like
 from .worker.sealed.judge.sealed_function import call_sealed as call_sealed
 from .worker.work import count_work as count_work, require_repeatable as require_repeatable

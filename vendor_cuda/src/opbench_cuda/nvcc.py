@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,9 @@ _VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CPATH", 
 _FIRST_WITH_OWN_FEATURES = 9
 _CHECKSUM = ".sum"
 """The suffix of the file that says a cached library is whole. Loading a truncated one kills the process."""
+
+_building: dict[str, threading.Lock] = {}
+_unused: dict[Path, bool] = {}
 
 
 class CompileError(OpbenchError):
@@ -60,6 +64,16 @@ def build_library(source: Path, arch: str, flags: Sequence[str] = (), *, nvcc: s
     implicit = [os.environ.get(name, "") for name in _VARIABLES]
     words = map(os.fsencode, [*command, *implicit, str(source.parent)])
     key = _digest([_version(command[0]), *words, source.read_bytes()])
+    with _building.setdefault(key, threading.Lock()):
+        return _cached_or_built(key, command, source, flags)
+
+
+def take_if_unused(library: Library) -> bool:
+    """True once for a library that this process has compiled, even if that was ahead of its use."""
+    return _unused.pop(library.path, False)
+
+
+def _cached_or_built(key: str, command: Sequence[str], source: Path, flags: Sequence[str]) -> Library:
     folder = cache_dir("cuda")
     manifest = folder / f"{key}.json"
     with contextlib.suppress(OSError, ValueError, TypeError):
@@ -78,6 +92,7 @@ def build_library(source: Path, arch: str, flags: Sequence[str] = (), *, nvcc: s
         library = draft.replace(folder / _library_name(key, inputs))
     write_text(library.with_suffix(_CHECKSUM), _digest([library.read_bytes()]))
     write_text(manifest, json.dumps(inputs))
+    _unused[library] = True
     return Library(library, compiled=True)
 
 

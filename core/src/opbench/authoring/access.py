@@ -14,8 +14,8 @@ class Access:
         devices: Device files, and other files that it may both read and write.
         readable: Files and folders that it may read and run, such as a toolkit.
         variables: The environment variables that it keeps.
-        preload: A `module:function` that runs once in the server from which confined processes fork, and in each worker
-            that compiles ahead, to do what a first kernel would wait for. It must not touch a device.
+        preload: A `module:function` that runs once in the server from which confined processes fork, and in workers
+            that start ahead, to do what a first kernel would wait for. It must not touch a device.
     """
 
     platform: str

@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from attrs import evolve
 
@@ -13,6 +14,7 @@ from opbench.engine.ahead import WorkAhead
 from opbench.engine.batches import Batch, batches_of
 from opbench.engine.device_runner import DeviceRunner
 from opbench.engine.rounds import run_rounds
+from opbench.engine.worker_client import WorkerProcess
 from opbench.errors import OpbenchError
 from opbench.files.locks import Abandoned, device_lock, is_locked
 from opbench.files.peaks import stored_peaks
@@ -30,6 +32,13 @@ class DevicePool:
     def __init__(self) -> None:
         self._idle: dict[tuple[str, str], DeviceRunner] = {}
         self._keeps_helpers = False
+        self._early: WorkerProcess | None = None
+
+    def start_worker(self, function: str, arguments: dict[str, Any]) -> None:
+        """Has the next new runner's worker start now, and call a function while it has no device."""
+        if not (self._early or self._idle):
+            self._early = WorkerProcess()
+            self._early.send(request="call", function=function, arguments=arguments)
 
     @contextlib.contextmanager
     def keeping_helpers(self) -> Iterator[None]:
@@ -59,7 +68,7 @@ class DevicePool:
             queues = [batches for device_ids, batches in waiting.items() if device_id in device_ids]
             jobs = [job for batches in queues for batch in batches for group in batch for job in group]
             key = jobs[0].platform, device_id
-            runners[key] = runner = self._idle.pop(key, None) or DeviceRunner(*key, spawn=jobs[0].spawn)
+            runners[key] = runner = self._idle.pop(key, None) or self._new_runner(*key, spawn=jobs[0].spawn)
             runner.begin(jobs, folder)
             runner.keeps_helpers = self._keeps_helpers
             arguments = runner, jobs, queues, events, ended, ahead
@@ -87,6 +96,19 @@ class DevicePool:
         """Ends the idle workers."""
         while self._idle:
             _close(self._idle.popitem()[1])
+        if self._early:
+            self._early.close()
+        self._early = None
+
+    def _new_runner(self, platform: str, device_id: str, *, spawn: bool) -> DeviceRunner:
+        runner, early, self._early = DeviceRunner(platform, device_id, spawn=spawn), self._early, None
+        if early:
+            with contextlib.suppress(OpbenchError):
+                early.answer_to("call")
+                runner.early_worker = early if not spawn and early.admit(()) else None
+            if not runner.early_worker:
+                early.close()
+        return runner
 
 
 def _close(runner: DeviceRunner) -> None:

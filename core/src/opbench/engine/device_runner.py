@@ -54,6 +54,8 @@ class DeviceRunner:
         self._is_doubtful = False
         """True once a hazard has run out of time or memory, which a neighbour may have taken."""
         self._worker: WorkerProcess | None = None
+        self.early_worker: WorkerProcess | None = None
+        """One that has no device yet, to take in place of a new one."""
         self._folder: str | None = None
         self._sources: list[Source] = []
         self._probe: tuple[Probe | None, Probe | None] = (None, None)
@@ -256,7 +258,8 @@ class DeviceRunner:
             with self._lock:
                 if self._stopped:
                     raise Stopped
-                self._worker = WorkerProcess(spawn=self._spawn, probe=starts_worker)
+                self._worker = self.early_worker or WorkerProcess(spawn=self._spawn, probe=starts_worker)
+                self.early_worker = None
             self._worker.admit(self._sources)
             device = {"platform": self._platform, "device": self._device_id}
             self._worker.ask("activate", **device, probe=probe, is_helper=self._is_helper)

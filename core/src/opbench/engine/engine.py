@@ -97,6 +97,11 @@ class Engine:
                 self._planner.admit(arguments.get("sources", ()))
             return self._planner.ask(request, **arguments)
 
+    def start_worker(self, function: str, **arguments: Any) -> None:
+        """Starts a device's worker while jobs are still being planned, and has it call `module:function` meanwhile."""
+        if self._executor == "local":
+            self._devices.start_worker(function, arguments)
+
     def executor(self, name: str | None = None) -> Executor:
         """The executor with this name, by default the engine's own."""
         own = [Executor(name="local", run=self._devices.run), Executor(name=IN_PROCESS, run=in_process.run)]

@@ -37,6 +37,10 @@ class WorkerProcess(Child):
     def ask(self, request: str, **arguments: Any) -> Any:
         """The answer to a request that runs no job. Any failure is an `OpbenchError`."""
         self.send(request=request, **arguments)
+        return self.answer_to(request)
+
+    def answer_to(self, request: str) -> Any:
+        """The second half of `ask`."""
         loading = None
         try:
             while "loading" in (reply := self.receive(_ANSWER_SECONDS)):

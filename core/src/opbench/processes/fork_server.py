@@ -21,6 +21,7 @@ from typing import NoReturn
 
 from opbench.processes import child, standby
 from opbench.processes.channel import Channel
+from opbench.processes.tools import gc_paused
 
 _PR_SET_PDEATHSIG = 1
 _LONGEST_REQUEST_BYTES = 2**16
@@ -143,10 +144,11 @@ def resume(entry: str, channel: str, *requests: str) -> None:
 def main(control: str, *preloaded: str) -> None:
     """Where the server starts, with the descriptor of its socket and what to import or call once for all children."""
     started = time.time()
-    for name in preloaded:
-        if callable(found := pkgutil.resolve_name(name)):
-            found()
-    gc.freeze()  # Collections in a child would otherwise walk, and so copy, all of torch's objects.
+    with gc_paused():
+        for name in preloaded:
+            if callable(found := pkgutil.resolve_name(name)):
+                found()
+        gc.freeze()  # Collections in a child would otherwise walk, and so copy, all of torch's objects.
     command: socket.socket | None = socket.socket(fileno=int(control))
     while command and (staying := serve(command)):
         fingerprint, seconds = json.loads(staying)

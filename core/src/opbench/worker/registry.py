@@ -1,7 +1,9 @@
 """The ops and implementations that a worker knows: those installed, and those from sources."""
 
 import functools
+import glob
 import json
+import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -153,8 +155,21 @@ def vendor_plugins() -> tuple[plugins.LoadedPlugin, ...]:
 
 def declared_access(platform: str) -> list[Access]:
     """What the vendors' packages say that processes need on a platform."""
-    offered = (each for plugin in plugins.load_group("vendors", "access") for each in plugin.supplied.get("access", ()))
-    return [access for access in offered if access.platform == platform]
+    return [access for access in _declared() if access.platform == platform]
+
+
+def platforms_with_device_files() -> set[str]:
+    """The platforms that seem to have a device, told without starting their runtime."""
+    return {access.platform for access in _declared() if any(map(glob.glob, access.devices))}
+
+
+def preloads(platform: str) -> list[Callable[[], object]]:
+    """The slow starts of a platform's compilers, which need no device."""
+    return [pkgutil.resolve_name(access.preload) for access in declared_access(platform) if access.preload]
+
+
+def _declared() -> list[Access]:
+    return [each for plugin in plugins.load_group("vendors", "access") for each in plugin.supplied.get("access", ())]
 
 
 @functools.lru_cache(maxsize=32)

@@ -31,7 +31,7 @@ from opbench.worker.job.failures import DeviceFault
 from opbench.worker.job.job_state import WorkerState
 from opbench.worker.job.local_runner import run_locally
 from opbench.worker.job.prepare import prepare
-from opbench.worker.registry import declared_access, registry
+from opbench.worker.registry import preloads, registry
 from opbench.worker.sealed.judge.precompile import precompile
 from opbench.worker.sealed.judge.sealed_runner import SealedRunner
 from opbench.worker.timing import calibration
@@ -160,9 +160,9 @@ def _activate_helper(platform: str, device: str) -> Platform:
     """A driver admits new processes one at a time, so meanwhile a helper does its compiler's slow start."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     torch.set_num_threads(1)
-    preloads = [pkgutil.resolve_name(access.preload) for access in declared_access(platform) if access.preload]
+    slow_starts = preloads(platform)
     discovery.platforms()  # Imports are over before the thread begins its own.
     with ThreadPoolExecutor(1) as thread:
-        for preload in preloads:
+        for preload in slow_starts:
             thread.submit(preload)
         return discovery.activate(platform, device)

@@ -51,7 +51,7 @@ def _build(spec: KernelSpec, files: Sequence[str], case: Case) -> Callable[..., 
     except nvcc.CompileError as error:
         _failures[attempt] = str(error)
         raise
-    case.record("compiled", built.compiled)
+    case.record("compiled", nvcc.take_if_unused(built))
     library = ctypes.CDLL(str(built.path))
     entries = {
         name: _launcher(library[f"opbench_{name}"], function.parameters, case.device)

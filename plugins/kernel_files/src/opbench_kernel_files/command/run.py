@@ -1,6 +1,5 @@
 """Carries out `opbench kernel`."""
 
-import os
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,9 +8,10 @@ import click
 from attrs import evolve
 
 from opbench import BadInput, Job, OpbenchError, Result, Source, Unsupported, execute_with_progress
-from opbench.sdk import inspect_row, interpreting_triton, job_key, load_runs, log, names_function, to_json
+from opbench.sdk import inspect_row, interpreting_triton, job_key, load_runs, log, names_function, to_json, usable_cores
 from opbench_kernel_files.command import summary
 from opbench_kernel_files.command.functions import run_functions
+from opbench_kernel_files.command.head_start import give_head_start
 from opbench_kernel_files.command.outcome import Compiled, KernelOutcome
 from opbench_kernel_files.command.plan import KernelPlan, find_reference, plan_jobs, read_kernels
 from opbench_kernel_files.command.report import print_report
@@ -53,6 +53,8 @@ def _publish(document: Mapping[str, Any], options: Mapping[str, Any]) -> None:
 def _carry_out(outcome: KernelOutcome) -> None:
     request = outcome.request
     outcome.kernels = read_kernels(request)
+    if not (request.compile_only or request.is_sealed):
+        give_head_start(outcome.kernels.values(), request.build)
     # Planning refuses strange sizes, but starts a worker, which a bare `--compile-only` can do without.
     if not request.compile_only or request.keys or request.ref or request.against or request.buffers.shapes:
         outcome.reference = find_reference(request, list(outcome.kernels.values()))
@@ -94,7 +96,7 @@ def _compile(outcome: KernelOutcome) -> None:
         except OpbenchError as error:
             return Compiled(outcome.request.build.arch, fresh=True, error=str(error))
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         outcome.compiled = dict(zip(outcome.kernels, pool.map(compiled, outcome.kernels.values()), strict=True))
 
 

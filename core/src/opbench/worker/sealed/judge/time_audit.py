@@ -1,5 +1,6 @@
 """Samples a sealed process, and holds the times that it reports against the judge's clock and against physics."""
 
+import time
 from collections.abc import Callable, Sequence
 from statistics import median
 from typing import NamedTuple, Self
@@ -21,7 +22,7 @@ from opbench.worker.sealed.judge.process import SealedCall
 from opbench.worker.sealed.protocol.messages import SealedCallKind
 from opbench.worker.timing.sampler import Series
 
-_WALL_CALLS = 5
+_WALL_CALLS, _FEWEST_WALL_CALLS, _WALL_SECONDS = 5, 3, 0.5
 _SLACK_US = 500
 _SLACK_A_LAUNCH_US = 30
 """What the tracer may spend on each record."""
@@ -74,8 +75,11 @@ class SealedSeries(Series):
     def warm_up(self) -> None:
         """Calls with tracing off, which also give the time with launching included."""
         with self._turn():
-            for _ in range(max(self._settings.warmup or 0, _WALL_CALLS if self._platform.asynchronous else 0)):
+            fixed, started = self._settings.warmup or 0, time.perf_counter()
+            for number in range(1, max(fixed, _WALL_CALLS if self._platform.asynchronous else 0) + 1):
                 self.host_us.append(self._record("wall").host_us)
+                if number >= max(fixed, _FEWEST_WALL_CALLS) and time.perf_counter() - started > _WALL_SECONDS:
+                    break
 
     def wall_us(self) -> float:
         """A call's time from an idle device to an idle device, by the host's clock."""
