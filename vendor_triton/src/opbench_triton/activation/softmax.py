@@ -11,21 +11,19 @@ import triton.language as tl
 
 from opbench import Case
 from opbench.sdk import refuse_second_derivative
-from opbench_triton.chunks import chunks_of_row, load_pairs, own_chunk, store_pair
 from opbench_triton.launching import is_tracked, launch
+from opbench_triton.parts import by_thread, choose_cut, columns, exchange, launch_in_parts, own_part, prepare_exchange, widened_anew
 from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import Tiling, ceil_div, check_row_length, whole_row_tiling
 
-_WIDEST_TILE = 32768
+_WIDEST_TILE = 16384
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 @functools.cache
 def choose_tiling(cols: int, itemsize: int, inputs: int) -> Tiling:
     """The tiling for a kernel that reads this many matrices of this width."""
-    if cols * inputs > _WIDEST_TILE:
-        return Tiling(rows=1, cols=16384, warps=32)
     return whole_row_tiling(cols, itemsize, reductions=2 if inputs == 1 else 1)
 
 
@@ -36,119 +34,123 @@ def quick_exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def maximum_and_sum(
-    row: tl.tensor, COLS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr, POLICY: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A row's maximum and its Σ exp(x − maximum), in one read."""
-    # The running maximum starts finite, so that a leading tile of −∞ adds zeros and not NaN.
-    top, sums = tl.full([], _LOWEST, tl.float32), tl.zeros([1, TILE], tl.float32)
-    for start in tl.range(0, COLS, TILE, num_stages=STAGES):
-        col = start + tl.arange(0, TILE)[None, :]
-        values = tl.load(row + col, col < COLS, other=-float("inf"), eviction_policy=POLICY).to(tl.float32)
-        higher = tl.maximum(top, tl.max(values))
-        top, sums = higher, sums * tl.exp(top - higher) + quick_exp(values - higher)
-    return top, tl.sum(sums)
+def add_powers(tops: tl.tensor, sums: tl.tensor, values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Takes values from `by_thread` into each thread's maximum and Σ exp(x − maximum).
+
+    The maxima start at `LOWEST`, so that values that are all −∞ add zeros and not NaN.
+    """
+    higher = tl.maximum(tops, tl.max(values, 1).to(tl.float32))
+    return higher, sums * quick_exp(tops - higher) + tl.sum(quick_exp(widened_anew(values) - higher[:, None]), 1)
+
+
+@triton.jit
+def join_powers(tops: tl.tensor, sums: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The maximum and the sum of all that several maxima and sums stand for."""
+    top = tl.max(tops)
+    return top, tl.sum(sums * quick_exp(tops - top))
 
 
 @triton.jit(do_not_specialize=["rows"])
-def probabilities(
-    x: tl.tensor, y: tl.tensor, rows: tl.int64, COLS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr
-) -> None:
-    row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
-    lane = tl.arange(0, TILE_COLS)[None, :]
-    x += row * COLS
-    y += row * COLS
-    if COLS <= TILE_COLS:
-        inside = (row < rows) & (lane < COLS)
-        values = tl.load(x + lane, inside, other=-float("inf")).to(tl.float32)
-        powers = tl.exp(values - tl.max(values, 1, keep_dims=True))
-        store_rounded(y + lane, powers * (1 / tl.sum(powers, 1, keep_dims=True)), inside)
-    else:
-        tl.static_assert(TILE_ROWS == 1)
-        top, total = maximum_and_sum(x, COLS, TILE_COLS, 1, "evict_last")
-        scale = 1 / total
-        # Backwards, since the end of the row is likeliest still to be in L2.
-        for done in range(0, COLS, TILE_COLS):
-            col = (COLS - 1) // TILE_COLS * TILE_COLS - done + lane
-            values = tl.load(x + col, col < COLS, eviction_policy="evict_first").to(tl.float32)
-            store_rounded(y + col, tl.exp(values - top) * scale, col < COLS)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def gradient(
+def whole_rows(
+    x: tl.tensor,
     dy: tl.tensor,
-    y: tl.tensor,
-    dx: tl.tensor,
+    result: tl.tensor,
     rows: tl.int64,
     COLS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLS: tl.constexpr,
 ) -> None:
-    """dx = y · (dy − Σ y · dy). The last tile of a row stays in registers, and any others are read twice."""
     row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
-    lane = tl.arange(0, TILE_COLS)[None, :]
-    at = row * COLS + lane
-    last: tl.constexpr = (COLS - 1) // TILE_COLS * TILE_COLS
-    products = tl.zeros([TILE_ROWS, TILE_COLS], tl.float32)
-    for start in range(0, last, TILE_COLS):
-        incoming, chances = _load_pair(dy, y, at + start, row < rows, "evict_last")
-        products += incoming * chances
-    inside = (row < rows) & (last + lane < COLS)
-    incoming, chances = _load_pair(dy, y, at + last, inside, "")
-    expected = tl.sum(products + incoming * chances, 1, keep_dims=True)
-    store_rounded(dx + at + last, chances * (incoming - expected), inside)
-    for done in range(TILE_COLS, last + 1, TILE_COLS):
-        incoming, chances = _load_pair(dy, y, at + last - done, row < rows, "evict_first")
-        store_rounded(dx + at + last - done, chances * (incoming - expected), row < rows)
+    col = tl.arange(0, TILE_COLS)[None, :]
+    at, inside = row * COLS + col, (row < rows) & (col < COLS)
+    if dy is None:
+        values = tl.load(x + at, inside, other=-float("inf")).to(tl.float32)
+        powers = tl.exp(values - tl.max(values, 1, keep_dims=True))
+        values = powers * (1 / tl.sum(powers, 1, keep_dims=True))
+    else:
+        incoming = tl.load(dy + at, inside, other=0.0).to(tl.float32)
+        chances = tl.load(x + at, inside, other=0.0).to(tl.float32)
+        values = chances * (incoming - tl.sum(incoming * chances, 1, keep_dims=True))
+    store_rounded(result + at, values, inside)
 
 
 @triton.jit
-def _load_pair(
-    a: tl.tensor, b: tl.tensor, at: tl.tensor, mask: tl.tensor, POLICY: tl.constexpr
+def long_rows(
+    x: tl.tensor,
+    dy: tl.tensor,
+    result: tl.tensor,
+    pairs: tl.tensor,
+    COLS: tl.constexpr,
+    PARTS: tl.constexpr,
+    SPAN: tl.constexpr,
+    KEPT: tl.constexpr,
+    TILE: tl.constexpr,
+    THREADS: tl.constexpr,
+    FINISHES: tl.constexpr,
+) -> None:
+    row, part = own_part(PARTS)
+    x += row * COLS
+    result += row * COLS
+    if dy is not None:
+        dy += row * COLS
+    kept_col, kept_inside = columns(part, 0, KEPT, SPAN, COLS)
+    kept, kept_incoming = _load(x, dy, kept_col, kept_inside, "evict_first")
+    mailbox = prepare_exchange(pairs, PARTS)
+    tops, sums = tl.full([THREADS], LOWEST, tl.float32), tl.zeros([THREADS], tl.float32)
+    for start in range(KEPT, SPAN, TILE):
+        col, inside = columns(part, start, TILE, SPAN, COLS)
+        values, incoming = _load(x, dy, col, inside, "evict_last")
+        tops, sums = _reduce(x, dy, tops, sums, values, incoming, COLS)
+    tops, sums = _reduce(x, dy, tops, sums, kept, kept_incoming, COLS)
+    top, total = _join(dy, tops, sums)
+    tops, sums = exchange(mailbox, pairs, top, total, PARTS, FINISHES)
+    if FINISHES:
+        top, total = _join(dy, tops, sums)
+        store_rounded(result + kept_col, _finish(dy, widened_anew(kept), widened_anew(kept_incoming), top, total), kept_inside)
+        # Backwards, since the end is likeliest still to be in a cache.
+        for done in range(0, SPAN - KEPT, TILE):
+            col, inside = columns(part, KEPT + (SPAN - KEPT - 1) // TILE * TILE - done, TILE, SPAN, COLS)
+            values, incoming = _load(x, dy, col, inside, "evict_first")
+            store_rounded(result + col, _finish(dy, values.to(tl.float32), incoming.to(tl.float32), top, total), inside)
+
+
+@triton.jit
+def _load(
+    x: tl.tensor, dy: tl.tensor, col: tl.tensor, inside: tl.tensor, POLICY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    first = tl.load(a + at, mask, other=0.0, eviction_policy=POLICY)
-    return first.to(tl.float32), tl.load(b + at, mask, other=0.0, eviction_policy=POLICY).to(tl.float32)
+    values = tl.load(x + col, inside, other=-float("inf") if dy is None else 0.0, eviction_policy=POLICY)
+    return values, tl.full([], 0, tl.float32) if dy is None else tl.load(dy + col, inside, other=0.0, eviction_policy=POLICY)
 
 
 @triton.jit
-def reduce_chunks(dy: tl.tensor, x: tl.tensor, pairs: tl.tensor, COLS: tl.constexpr) -> None:
-    """Gives each chunk's maximum and Σ exp(x − maximum). With `dy`, x is the softmax, and the second is Σ x · dy."""
-    row, _, col = own_chunk(COLS)
+def _reduce(
+    x: tl.tensor, dy: tl.tensor, tops: tl.tensor, sums: tl.tensor, values: tl.tensor, incoming: tl.tensor, COLS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     if dy is None:
-        values = tl.load(x + row * COLS + col, col < COLS, other=-float("inf")).to(tl.float32)
-        top = tl.maximum(tl.max(values), _LOWEST)
-        store_pair(pairs, top, tl.sum(quick_exp(values - top)))
+        tops, sums = add_powers(tops, sums, by_thread(values, sums.shape[0], COLS, x))
     else:
-        incoming, chances = _load_pair(dy, x, row * COLS + col, col < COLS, "")
-        store_pair(pairs, 0.0, tl.sum(incoming * chances))
+        sums += tl.sum(by_thread(values.to(tl.float32) * incoming.to(tl.float32), sums.shape[0], COLS, x), 1)
+    return tops, sums
 
 
 @triton.jit
-def finish_chunks(dy: tl.tensor, x: tl.tensor, pairs: tl.tensor, result: tl.tensor, COLS: tl.constexpr) -> None:
-    """Gives the softmax of x; or with `dy`, the gradient that goes with the softmax x."""
-    row, _, col = own_chunk(COLS)
-    values = tl.load(x + row * COLS + col, col < COLS).to(tl.float32)
-    tops, sums, sizes = load_pairs(pairs, row, COLS)
-    if dy is None:
-        tops = tl.where(sizes > 0, tops, _LOWEST)
-        top = tl.max(tops)
-        values = tl.exp(values - top) * (1 / tl.sum(sums * tl.exp(tops - top)))
-    else:
-        values *= tl.load(dy + row * COLS + col, col < COLS).to(tl.float32) - tl.sum(sums)
-    store_rounded(result + row * COLS + col, values, col < COLS)
+def _join(dy: tl.tensor, tops: tl.tensor, sums: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return join_powers(tops, sums) if dy is None else (tl.zeros([], tl.float32), tl.sum(sums))
+
+
+@triton.jit
+def _finish(dy: tl.tensor, values: tl.tensor, incoming: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return quick_exp(values - top) * (1 / total) if dy is None else values * (incoming - total)
 
 
 def _run_pass(x: torch.Tensor, dy: torch.Tensor | None = None) -> torch.Tensor:
-    """The softmax of x; or with `dy`, the gradient that goes with the softmax x."""
+    """The softmax of x; or with `dy`, the gradient x · (dy − Σ x · dy) that goes with the softmax x."""
     result, (rows, cols) = torch.empty_like(x), x.shape
-    if programs := rows * chunks_of_row(rows, cols, x.device):
-        pairs = x.new_empty(programs, 2, dtype=torch.float32)
-        launch(reduce_chunks, programs, (dy, x, pairs), (), (cols,))
-        launch(finish_chunks, programs, (dy, x, pairs, result), (), (cols,))
+    if cols > _WIDEST_TILE:
+        launch_in_parts(long_rows, choose_cut("", x), x, (x, dy, result), (), ())
     else:
-        kernel, inputs = (probabilities, (x,)) if dy is None else (gradient, (dy, x))
-        tile = choose_tiling(cols, x.itemsize, len(inputs))
-        launch(kernel, ceil_div(rows, tile.rows), (*inputs, result), (rows,), (cols, tile.rows, tile.cols), tile.warps)
+        tile = choose_tiling(cols, x.itemsize, 1 if dy is None else 2)
+        launch(whole_rows, ceil_div(rows, tile.rows), (x, dy, result), (rows,), (cols, tile.rows, tile.cols), tile.warps)
     return result
 
 

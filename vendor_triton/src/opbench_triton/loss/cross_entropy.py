@@ -14,9 +14,10 @@ from torch import Tensor
 
 from opbench import Case
 from opbench.sdk import refuse_second_derivative
-from opbench_triton.activation.softmax import maximum_and_sum, quick_exp
+from opbench_triton.activation.softmax import LOWEST, add_powers, join_powers, quick_exp
 from opbench_triton.chunks import store_pair
 from opbench_triton.launching import is_tracked, launch
+from opbench_triton.parts import by_thread
 from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import Tiling, ceil_div, check_row_length, clamp, multiprocessors, power_of_two
 
@@ -32,7 +33,7 @@ def choose_tiling(vocab: int, itemsize: int, has_few_rows: bool) -> Tiling:
     Small programs share a multiprocessor, and one loads while another reduces. Few rows need large programs to fill it.
     """
     warps = clamp(power_of_two(vocab) * itemsize // _BYTES_A_WARP, 1, 16 if has_few_rows else 4)
-    cols = min(warps * _BYTES_A_WARP // itemsize, power_of_two(vocab))
+    cols = clamp(power_of_two(vocab), 64, warps * _BYTES_A_WARP // itemsize)
     return Tiling(rows=1, cols=cols, warps=warps, stages=3 if vocab > 2 * cols else 1)
 
 
@@ -45,6 +46,7 @@ def row_losses(
     ignore_index: tl.int64,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
+    THREADS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """An ignored row is not read. A target outside the vocabulary makes its row's loss and gradient NaN."""
@@ -56,7 +58,12 @@ def row_losses(
     else:
         is_valid = (target >= 0) & (target < VOCAB)
         chosen = tl.load(logits + target, is_valid, other=0.0).to(tl.float32)
-        top, total = maximum_and_sum(logits, VOCAB, TILE, STAGES, "")
+        tops, sums = tl.full([THREADS], LOWEST, tl.float32), tl.zeros([THREADS], tl.float32)
+        for start in tl.range(0, VOCAB, TILE, num_stages=STAGES):
+            col = start + tl.arange(0, TILE)[None, :]
+            values = tl.load(logits + col, col < VOCAB, other=-float("inf"))
+            tops, sums = add_powers(tops, sums, by_thread(values, THREADS, VOCAB, logits))
+        top, total = join_powers(tops, sums)
         total = tl.where(is_valid, total, float("nan"))
         tl.store(losses + row, tl.log(total) - (chosen - top))
         if statistics is not None:
@@ -121,7 +128,7 @@ def _forward(
     losses = logits.new_empty(rows, dtype=torch.float32)
     tile = choose_tiling(vocab, logits.itemsize, rows < 4 * multiprocessors(logits.device))
     tensors = (logits, target, losses, statistics)
-    launch(row_losses, rows, tensors, (ignore_index,), (vocab, tile.cols, tile.stages), tile.warps)
+    launch(row_losses, rows, tensors, (ignore_index,), (vocab, tile.cols, 32 * tile.warps, tile.stages), tile.warps)
     if reduction == "none":
         return losses
     loss = losses.new_empty(())

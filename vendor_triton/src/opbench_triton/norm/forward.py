@@ -7,10 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opbench_triton.chunks import chunks_of_row
 from opbench_triton.launching import launch
-from opbench_triton.norm.few_rows import chunk_moments, normalise_chunks
 from opbench_triton.norm.steps import affine, like_tile, load_input, save_statistics, vector_start
+from opbench_triton.parts import by_thread, choose_cut, columns, exchange, launch_in_parts, own_part, prepare_exchange, widened_anew
 from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import NARROW, Tiling, ceil_div, power_of_two, whole_row_tiling
 
@@ -34,13 +33,7 @@ def choose_tiling(cols: int, itemsize: int, centred: bool) -> Tiling:
     for (over, up_to), (rows, warps) in (_SWEPT_CENTRED if centred else _SWEPT_UNCENTRED).items():
         if itemsize == 2 and over < cols <= up_to:
             return Tiling(rows=rows, cols=power_of_two(cols), warps=warps)
-    if cols <= _WIDEST_TILE:
-        return whole_row_tiling(cols, itemsize, reductions=2 if centred else 1)
-    # The longer the rows, the fewer may be under way if the second read is to come from L2. Rows that are read
-    # in small pieces need more registers than so many warps leave.
-    if cols * itemsize > 2**17 and cols * itemsize % 16 == 0:
-        return Tiling(rows=1, cols=16384, warps=32)
-    return Tiling(rows=1, cols=4096, warps=8) if centred and cols <= 16384 else Tiling(rows=1, cols=8192, warps=16)
+    return whole_row_tiling(cols, itemsize, reductions=2 if centred else 1)
 
 
 # The width is a constant of each kernel, so that loads are as wide as the rows' alignment allows.
@@ -71,7 +64,7 @@ def whole_rows(
     row, end = start + tile.to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None], start + sample_rows
     col = tl.arange(0, TILE_COLS)[None, :]
     inside = (row < end) & (col < COLS)
-    values, mean = load_input(x, residual, total, row * COLS + col, inside, ""), 0.0
+    values, mean = load_input(x, residual, total, row * COLS + col, inside, "").to(tl.float32), 0.0
     if CENTRED:
         mean = tl.sum(values, 1, keep_dims=True) * (1 / COLS)
         values = tl.where(col < COLS, values - mean, 0.0)
@@ -92,48 +85,75 @@ def long_rows(
     y: tl.tensor,
     means: tl.tensor,
     scales: tl.tensor,
+    pairs: tl.tensor,
     sample_rows: tl.int64,
     eps: float,
-    COLS: tl.constexpr,
     CENTRED: tl.constexpr,
     MODULATED: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLS: tl.constexpr,
+    EARLY: tl.constexpr,
+    COLS: tl.constexpr,
+    PARTS: tl.constexpr,
+    SPAN: tl.constexpr,
+    KEPT: tl.constexpr,
+    TILE: tl.constexpr,
+    THREADS: tl.constexpr,
+    FINISHES: tl.constexpr,
 ) -> None:
-    tl.static_assert(TILE_ROWS == 1 and TILE_COLS < COLS)
-    row = tl.program_id(0).to(tl.int64)
-    x += row * COLS
-    y += row * COLS
-    if residual is not None:
-        tl.static_assert(not CENTRED)
-        residual += row * COLS
-        total += row * COLS
-    lane = tl.arange(0, TILE_COLS)[None, :]
-    # Sums are taken about the first tile's mean, so that a large common offset does not cancel the variance.
-    mean = tl.sum(tl.load(x + lane).to(tl.float32)) / TILE_COLS if CENTRED else 0.0
-    sums, squares = tl.zeros([1, TILE_COLS], tl.float32), tl.zeros([1, TILE_COLS], tl.float32)
-    for start in range(0, COLS, TILE_COLS):
-        col = start + lane
-        values = tl.where(col < COLS, load_input(x, residual, total, col, col < COLS, "evict_last") - mean, 0.0)
-        sums += values
-        squares += values * values
-    variance = tl.sum(squares) / COLS
+    """A part's pair is its mean, or 0, and its sum of squares about that. They are joined as Chan et al. do."""
+    row, part = own_part(PARTS)
+    first, first_col = row * COLS, vector_start(row, sample_rows, COLS, MODULATED)
+    kept_col, kept_inside = columns(part, 0, KEPT, SPAN, COLS)
+    kept = load_input(x, residual, total, first + kept_col, kept_inside, "evict_first")
+    kept_at = first_col + like_tile(kept_col, 1, COLS)
+    if EARLY:
+        gain, offset = affine(1.0, weight, None, kept_at, kept_inside, MODULATED), affine(0.0, None, bias, kept_at, kept_inside, MODULATED)
+    mailbox = prepare_exchange(pairs, PARTS)
+    size = _size(part, SPAN, COLS)
+    # Sums are taken about the kept values' mean, so that a large common offset does not cancel the variance.
+    centre = tl.zeros([], tl.float32)
     if CENTRED:
-        shift = tl.sum(sums) / COLS
-        mean += shift
-        variance = tl.maximum(variance - shift * shift, 0.0)
-    scale = tl.rsqrt(variance + eps)
-    save_statistics(means, scales, row, mean, scale, None)
-    if residual is not None:
-        tl.debug_barrier()  # A thread may read a part of the sum that another stored.
-        x = total
-    first_col = vector_start(row, sample_rows, COLS, MODULATED)
-    # Backwards, since the end of the row is likeliest still to be in L2.
-    for done in range(0, COLS, TILE_COLS):
-        col = (COLS - 1) // TILE_COLS * TILE_COLS - done + lane
-        values = tl.load(x + col, col < COLS, eviction_policy="evict_first").to(tl.float32)
-        at = first_col + like_tile(col, 1, COLS)
-        store_rounded(y + col, affine((values - mean) * scale, weight, bias, at, col < COLS, MODULATED), col < COLS)
+        centre = tl.sum(widened_anew(kept)) / tl.maximum(tl.minimum(size, KEPT), 1)
+    sums, squares = tl.zeros([THREADS], tl.float32), tl.zeros([THREADS], tl.float32)
+    for start in range(KEPT, SPAN, TILE):
+        col, inside = columns(part, start, TILE, SPAN, COLS)
+        values = load_input(x, residual, total, first + col, inside, "evict_last").to(tl.float32)
+        values = by_thread(tl.where(inside, values - centre, 0.0) if CENTRED else values, THREADS, COLS, x)
+        sums += tl.sum(values, 1)
+        squares += tl.sum(values * values, 1)
+    apart = tl.where(kept_inside, kept.to(tl.float32) - centre, 0.0) if CENTRED else kept.to(tl.float32)
+    square = tl.sum(squares + tl.sum(by_thread(apart * apart, THREADS, COLS, x), 1))
+    if CENTRED and SPAN > KEPT:
+        shift = tl.sum(sums) / tl.maximum(size, 1)
+        centre, square = centre + shift, tl.maximum(square - size * shift * shift, 0.0)
+    centres, squares = exchange(mailbox, pairs, centre, square, PARTS, FINISHES)
+    if FINISHES:
+        mean = 0.0
+        if CENTRED:
+            sizes = _size(tl.arange(0, PARTS), SPAN, COLS)
+            mean = tl.sum(centres * sizes) / COLS
+            squares += sizes * (centres - mean) * (centres - mean)
+        scale = tl.rsqrt(tl.sum(squares) / COLS + eps)
+        save_statistics(means, scales, row, mean, scale, part == 0)
+        normal = (widened_anew(kept) - mean) * scale
+        scaled = normal * gain + offset if EARLY else affine(normal, weight, bias, kept_at, kept_inside, MODULATED)
+        store_rounded(y + first + kept_col, scaled, kept_inside)
+        if residual is not None:
+            tl.debug_barrier()  # A thread may read a part of the sum that another stored.
+            x = total
+        # Backwards, since the end is likeliest still to be in a cache.
+        for done in range(0, SPAN - KEPT, TILE):
+            col, inside = columns(part, KEPT + (SPAN - KEPT - 1) // TILE * TILE - done, TILE, SPAN, COLS)
+            values = tl.load(x + first + col, inside, eviction_policy="evict_first").to(tl.float32)
+            at = first_col + like_tile(col, 1, COLS)
+            store_rounded(y + first + col, affine((values - mean) * scale, weight, bias, at, inside, MODULATED), inside)
+
+
+@triton.jit
+def _size(part: tl.tensor, SPAN: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.maximum(COLS - part * SPAN, 0), SPAN).to(tl.float32)
+
+
+EARLY = False
 
 
 def forward(
@@ -153,17 +173,13 @@ def forward(
     """
     samples, rows, cols = sizes_of(x)
     y, total, modulated = torch.empty_like(x), None if residual is None else torch.empty_like(x), x.ndim == 3
-    outputs = (weight, bias, y, means, scales)
-    if programs := samples * rows * chunks_of_row(samples * rows, cols, x.device):
-        moments = x.new_empty(programs, 2, dtype=torch.float32)
-        launch(chunk_moments, programs, (x, residual, total, moments), (), (cols, centred))
-        summed = x if total is None else total
-        launch(normalise_chunks, programs, (summed, moments, *outputs), (rows, eps), (cols, modulated))
+    tensors = (x, residual, total, weight, bias, y, means, scales)
+    if cols > _WIDEST_TILE:
+        launch_in_parts(long_rows, choose_cut("", x), x, tensors, (rows, eps), (centred, modulated, EARLY))
     else:
         tile = choose_tiling(cols, x.itemsize, centred)
-        kernel, programs = whole_rows if cols <= tile.cols else long_rows, samples * ceil_div(rows, tile.rows)
         constants = (cols, centred, modulated, tile.rows, tile.cols)
-        launch(kernel, programs, (x, residual, total, *outputs), (rows, eps), constants, tile.warps)
+        launch(whole_rows, samples * ceil_div(rows, tile.rows), tensors, (rows, eps), constants, tile.warps)
     return y if total is None else (y, total)
 
 

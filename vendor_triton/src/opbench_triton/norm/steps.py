@@ -19,13 +19,13 @@ def like_tile(col: tl.tensor, TILE_ROWS: tl.constexpr, COLS: tl.constexpr) -> tl
 def load_input(
     x: tl.tensor, residual: tl.tensor, total: tl.tensor, at: tl.tensor, mask: tl.tensor, POLICY: tl.constexpr
 ) -> tl.tensor:
-    """What is normalised, in fp32: x, or with a residual their rounded sum, which is also stored in `total`."""
+    """What is normalised: x, or with a residual their rounded sum, which is also stored in `total`."""
     values = tl.load(x + at, mask, other=0.0, eviction_policy=POLICY if residual is None else "")
     if residual is not None:
         added = values.to(tl.float32) + tl.load(residual + at, mask, other=0.0).to(tl.float32)
         values = rounded(added, total.dtype.element_ty)
         tl.store(total + at, values, mask)
-    return values.to(tl.float32)
+    return values
 
 
 @triton.jit
