@@ -14,7 +14,10 @@ FLASHINFER = Library(
 
 _HALVES = "fwd; bf16, fp16; not empty"
 _ATTENTION = f"{_HALVES}; head_dim 64, 128 or 256; planned beforehand"
-_SCORES = {"very_negative_scores": "its running maximum starts at −50,000"}
+_SCORES = {
+    "very_negative_scores": "its running maximum starts at −50,000",
+    "outliers": "it rounds the scaled maximum on its own, so scores past about 10⁹ give NaN",
+}
 
 
 def _backend(op: str, module: str, supports: str, *, prepared: bool = True, **fields: Any) -> Implementation:

@@ -12,12 +12,13 @@ QUACK = Library(backend="quack", distribution="quack-kernels", least_version="0.
 
 _FLOATS = "fwd, bwd; bf16, fp16, fp32"
 _WIDEST_ROW_OF_ONE_WARP = 3072
+_OUTLIERS = {"outliers": "it rounds the scaled maximum on its own, so values past about 10⁹ overflow"}
 
 
-def _masked_limit(hazard: str, width: str) -> Callable[[Case], dict[str, str]]:
+def _softmax_limits(hazard: str, width: str) -> Callable[[Case], dict[str, str]]:
     """Each warp subtracts the maximum of its own part of a row."""
     limit = {hazard: "a row is NaN if one warp's part of it is all −∞"}
-    return lambda case: limit if case[width] > _WIDEST_ROW_OF_ONE_WARP else {}
+    return lambda case: _OUTLIERS | (limit if case[width] > _WIDEST_ROW_OF_ONE_WARP else {})
 
 
 def _with_fp32_weights(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> dict[str, Any]:
@@ -48,13 +49,13 @@ def opbench_implementations() -> Iterator[Implementation]:
     yield _backend("rms_norm", features="no_weights")
     yield _backend("layer_norm", f"{_FLOATS}; with weights, cast to fp32 beforehand", prepare=_with_fp32_weights)
     yield _backend("fused_add_rms_norm")
-    yield _backend("softmax", limits=_masked_limit("negative_infinity", "cols"))
+    yield _backend("softmax", limits=_softmax_limits("negative_infinity", "cols"))
     yield _backend(
         "rope",
         f"{_FLOATS}; shared angles; head_dim to 512; it and its rotated part multiples of 8",
         prepare=_with_each_angle_once,
     )
-    yield _backend("cross_entropy", limits=_masked_limit("masked_vocabulary", "vocab"))
+    yield _backend("cross_entropy", limits=_softmax_limits("masked_vocabulary", "vocab"))
     yield _backend(
         "linear_cross_entropy",
         "fwd, fwd_bwd, not bwd; bf16, fp16; mean or sum; sizes that are multiples of 8; not empty",

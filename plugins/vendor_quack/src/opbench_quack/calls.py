@@ -45,28 +45,39 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> 
     return tuple(apply_rotary_emb(x.transpose(1, 2), cos, sin, interleaved).transpose(1, 2) for x in (q, k))
 
 
+def _require_whole_words(case: Case, width: str) -> None:
+    """Its copies to shared memory take at least four bytes, and a narrower one does not compile."""
+    if case[width] * case.dtype.itemsize % 4:
+        raise Unsupported(f"in 16 bits, quack needs {width} to be even")
+
+
 def build_rms_norm(case: Case) -> Call:
     """The `quack` backend of `rms_norm`."""
+    _require_whole_words(case, "cols")
     return lambda x, weight, eps: quack.rmsnorm(x, weight, eps=eps)
 
 
 def build_layer_norm(case: Case) -> Call:
     """The `quack` backend of `layer_norm`."""
+    _require_whole_words(case, "cols")
     return _layer_norm
 
 
 def build_fused_add_rms_norm(case: Case) -> Call:
     """The `quack` backend of `fused_add_rms_norm`."""
+    _require_whole_words(case, "cols")
     return lambda x, residual, weight, eps: quack.rmsnorm(x, weight, residual=residual, eps=eps, prenorm=True)
 
 
 def build_softmax(case: Case) -> Call:
     """The `quack` backend of `softmax`."""
+    _require_whole_words(case, "cols")
     return lambda x: quack.softmax(x)
 
 
 def build_cross_entropy(case: Case) -> Call:
     """The `quack` backend of `cross_entropy`. Without `inplace_backward`, the logits stay as they are."""
+    _require_whole_words(case, "vocab")
     return lambda logits, target, **options: quack.cross_entropy(logits, target, **options)
 
 
@@ -88,6 +99,10 @@ def build_linear_cross_entropy(case: Case) -> Call:
         raise Unsupported("quack's chunked loss takes bf16 or fp16, and gives a mean or a sum")
     if not case["rows"] or any(case[size] % _VECTOR for size in ("rows", "hidden", "vocab")):
         raise Unsupported(f"quack's chunked loss takes sizes that are positive multiples of {_VECTOR}")
-    from quack.linear_cross_entropy import chunked_linear_cross_entropy  # It loads all of quack's products.
-
+    try:
+        from quack.linear_cross_entropy import chunked_linear_cross_entropy  # It loads all of quack's products.
+    except TypeError as error:
+        raise Unsupported(
+            "this quack's products need an older CuTe DSL: pip install 'nvidia-cutlass-dsl<4.8'"
+        ) from error
     return lambda x, weight, target, **options: chunked_linear_cross_entropy(x, weight, target, **options)
