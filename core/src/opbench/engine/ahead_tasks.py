@@ -55,6 +55,8 @@ class Tasks:
         self.has_hazards = bool(with_hazards)
         self.warm_ups = [] if are_whole else [_without_hazards(job) for job in with_hazards]
         self._begun: set[Hashable] = set()
+        self._imported: set[str] = set()
+        """By some helper. Any other backend may turn out to be the slowest, so it goes first."""
         self._is_in_first_call: dict[Hashable, bool] = {}
         self._assistants: set[DeviceRunner] = set()
         self._quick_calls: Counter[Hashable] = Counter()
@@ -95,11 +97,12 @@ class Tasks:
             if following := self._following.get(helper):
                 job = following.popleft()
             elif jobs := [chain[0] for chain in self._chains.values() if not only_new or self._is_new(chain[0])]:
-                job = next((job for job in jobs if job.backend in backends), jobs[0])
+                job = min(jobs, key=lambda job: (job.backend not in backends, job.backend in self._imported))
                 self._following[helper] = deque(self._chains.pop(self._chain_key(job))[1:])
             else:
                 return None
             self._begun.add(series_key(job))
+            self._imported.add(job.backend)
             self.rounds.append(Round(job, helper))
             return self.rounds[-1]
 
