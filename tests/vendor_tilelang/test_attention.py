@@ -1,13 +1,15 @@
 """The attention kernels: compiled without a device, and run on a GPU."""
 
 import importlib
+import re
 
 import pytest
 import torch
 
+import opbench
 from opbench import Unsupported
 from opbench.sdk import registry
-from support.attention import FA, assert_preset_passes, assert_right_past_two_billion, case_of
+from support.attention import FA, assert_passes, assert_preset_passes, assert_right_past_two_billion, case_of, sized
 
 
 @pytest.fixture(scope="module")
@@ -16,16 +18,35 @@ def launch():
     return importlib.import_module("opbench_tilelang.attention.launch")
 
 
-def test_the_forward_kernel_compiles(launch):
-    source = launch.compiled(launch.forward.attend, 80, torch.float16, 176).get_kernel_source()
-    assert all(word in source for word in ("tma_load", "wgmma_rs", "warpgroup_reg_alloc"))
+def assert_warps_keep_apart(source):
     assert source.count("__syncthreads") == 1, "a barrier for the whole block, after the warps part, never opens"
+    elections = set(re.findall(r"shuffle_elect<(\d+)>", source))
+    assert elections <= {"0", "32", "256"}, "a thread elected from the whole block is in no warp that loads"
+
+
+def test_the_forward_kernel_compiles(launch):
+    source = launch.compiled(launch.forward.attend, 80, torch.float16).get_kernel_source()
+    assert all(word in source for word in ("tma_load", "wgmma_rs", "warpgroup_reg_alloc"))
+    assert_warps_keep_apart(source)
 
 
 def test_the_backward_kernels_compile(launch):
     source = launch.compiled(launch.backward.differentiate, 128, torch.bfloat16).get_kernel_source()
     assert all(word in source for word in ("tma_store_add", "int64_t"))
-    assert source.count("__syncthreads") == 1
+    assert_warps_keep_apart(source)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        pytest.param((64, 7, 100, 64), (64, 7, 132), id="heads share tiles"),
+        pytest.param((2, 1, 129, 2), (2, 2, 4), id="no block is without a tile"),
+        pytest.param((100, 8, 1024, 90), (50, 64, 132), id="bands are equal"),
+        pytest.param((20, 1, 132 * 128, 1), (4, 132, 132), id="a band lasts several rounds"),
+    ],
+)
+def test_tiles_are_shared_out(launch, sizes, expected):
+    assert launch.share_out(*sizes, 132) == expected
 
 
 @pytest.mark.parametrize(
@@ -50,6 +71,15 @@ def test_limits_are_stated(monkeypatch, params, mode, limit):
 @pytest.mark.parametrize("preset", ["odd", "standard"])
 def test_the_presets_pass_on_a_gpu(preset, dtype):
     assert_preset_passes(FA, "tilelang", preset, dtype, "fwd,bwd", ["at most 128"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mask", [{}, {"causal": True}, {"mask": "key_prefix"}, {"mask": "causal_valid"}])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_blocks_that_take_many_tiles(head_dim, mask):
+    """With seven heads to a group and a ragged length, tiles cut across both."""
+    keys = sized(16, 28, 4, 333, 333, head_dim, dtype="bf16", check_only=True, **mask)
+    assert_passes(opbench.run(FA, backend="tilelang", mode="fwd,bwd", keys=keys), ["at most 128"])
 
 
 @pytest.mark.gpu

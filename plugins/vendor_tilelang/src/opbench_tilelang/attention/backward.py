@@ -11,20 +11,28 @@ from opbench_tilelang.attention.steps import (
     CONSUMERS,
     KEY_PREFIX,
     LOG2_E,
-    STAGES,
+    WARP,
     WARPGROUP,
+    assume_warps,
     load,
-    parity,
     place,
     sizes,
     tile_width,
+    warp_number,
 )
 
 ROWS = 64
 KEYS = 128
+STAGES = 2
+_WARPS = CONSUMERS // WARP
 
 _SHARED = 1
 """The named barrier at which the two warpgroups meet."""
+
+
+def _parity(step: Any) -> Any:
+    """The phase of a stage's barrier in which `step` uses that stage."""
+    return step // STAGES % 2
 
 
 def differentiate(head_dim: int, dtype: str) -> Any:
@@ -38,8 +46,8 @@ def differentiate(head_dim: int, dtype: str) -> Any:
     width = tile_width(head_dim)
 
     @T.macro
-    def begin(output: Any, d_output: Any, centres: Any, dq: Any) -> None:
-        """Zeroes dQ, and finds each row's centre: its weighted mean of dP, which equals dO·O."""
+    def begin(output: Any, d_output: Any, log_sums: Any, centres: Any, dq: Any) -> None:
+        """Zeroes dQ and the padding of `log_sums`, and finds each row's centre: its weighted mean of dP, or dO·O."""
         with T.Kernel(cells, threads=256) as cell:
             left = T.alloc_fragment((ROWS, width), dtype)
             right = T.alloc_fragment((ROWS, width), dtype)
@@ -55,6 +63,9 @@ def differentiate(head_dim: int, dtype: str) -> Any:
                 terms[i, j] = T.float32(left[i, j]) * T.float32(right[i, j])
             T.reduce_sum(terms, sums, dim=1)
             T.copy(sums, centres[cell, :])
+            for i in T.Parallel(ROWS):
+                if row + i >= q_len:
+                    log_sums[cell, i] = 0
 
     @T.macro
     def advance(head: T.Ref, tile: T.Ref, first: Any, last: Any) -> None:
@@ -78,10 +89,10 @@ def differentiate(head_dim: int, dtype: str) -> Any:
         lengths: T.Tensor((items,), "int32"),
         mask: T.int32,
         shift: T.int32,
-        band: T.int32,
         scale: T.float32,
+        band: T.int32,
     ) -> None:
-        begin(output, d_output, centres, dq)
+        begin(output, d_output, log_sums, centres, dq)
         with T.Kernel(kv_heads * T.ceildiv(kv_len, KEYS), threads=CONSUMERS + WARPGROUP) as program:
             k_tile = T.alloc_shared((KEYS, width), dtype)
             v_tile = T.alloc_shared((KEYS, width), dtype)
@@ -118,15 +129,16 @@ def differentiate(head_dim: int, dtype: str) -> Any:
             head = T.alloc_var("int32", kv_head * group)
             tile = T.alloc_var("int32", first)
 
-            thread = T.get_thread_binding()
-            if thread < CONSUMERS:
+            warp = T.alloc_var("int32", warp_number())
+            if warp < _WARPS:
+                assume_warps(0, _WARPS)
                 T.set_max_nreg(240, 1)
                 T.clear(d_keys)
                 T.clear(d_values)
                 T.mbarrier_wait_parity(kv_loaded[0], 0)
                 for step in T.serial(steps):
                     stage = step % STAGES
-                    T.mbarrier_wait_parity(rows_loaded[stage], parity(step))
+                    T.mbarrier_wait_parity(rows_loaded[stage], _parity(step))
                     T.wgmma_gemm(
                         k_tile, q_tiles[stage, :, :], scores, transpose_B=True, clear_accum=True, policy=BY_ROWS
                     )
@@ -187,20 +199,22 @@ def differentiate(head_dim: int, dtype: str) -> Any:
                 T.tma_store_wait(0)
             else:
                 T.set_max_nreg(24, 0)
-                if thread < CONSUMERS + 32:
+                if warp == _WARPS:
+                    assume_warps(_WARPS, 1)
                     load(k[kv_head, key : key + KEYS, 0:width], k_tile, kv_loaded[0])
                     load(v[kv_head, key : key + KEYS, 0:width], v_tile, kv_loaded[0])
                     cells_per_head = T.alloc_var("int32", T.truncdiv(cells, heads))
                     for step in T.serial(steps):
                         stage = step % STAGES
                         row = tile * ROWS
-                        T.mbarrier_wait_parity(rows_used[stage], 1 - parity(step))
+                        T.mbarrier_wait_parity(rows_used[stage], 1 - _parity(step))
                         load(q[head, row : row + ROWS, 0:width], q_tiles[stage, :, :], rows_loaded[stage])
                         load(d_output[head, row : row + ROWS, 0:width], incoming[stage, :, :], rows_loaded[stage])
                         load(log_sums[head * cells_per_head + tile, :], row_log_sums[stage, :], rows_loaded[stage])
                         load(centres[head * cells_per_head + tile, :], row_centres[stage, :], rows_loaded[stage])
                         advance(head, tile, first, last)
-                elif thread < CONSUMERS + 64:
+                elif warp == _WARPS + 1:
+                    assume_warps(_WARPS + 1, 1)
                     for step in T.serial(steps):
                         row = tile * ROWS
                         T.mbarrier_wait_parity(dq_written[0], step % 2)

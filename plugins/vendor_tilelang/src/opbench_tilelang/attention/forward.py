@@ -1,45 +1,42 @@
-"""The forward kernel, for Hopper. One warp loads K and V, and two warpgroups each attend for 64 queries."""
+"""The forward kernel, for Hopper. Three warps move Q, K and V, and eight attend, each for a strip of queries."""
 
 # mypy: disable-error-code="valid-type"
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import tilelang.language as T
 
+from opbench_tilelang.attention.rings import Ring, exchange, stream
+from opbench_tilelang.attention.schedule import ROWS, STRIP, STRIPS, Plan, Plans, Problem, count_jobs
 from opbench_tilelang.attention.steps import (
     BY_ROWS,
     CONSUMERS,
-    KEY_PREFIX,
     LOG2_E,
-    PADDING_ROWS,
-    STAGES,
     WARPGROUP,
-    load,
-    parity,
-    place,
+    assume_warps,
     sizes,
     tile_width,
+    warp_number,
 )
-
-ROWS = 128
 
 _HUGE = 2.0**22
 """From here on, the rounding of a scaled score could overflow its exponential. Scaling by a power of two is exact."""
 _LOWEST = -3e38
 """A finite start for the running maximum, so that a row which sees no key gets zeros and not NaN."""
-_LONG = 8192
-# Named barriers, one for each warpgroup's turn on the tensor cores and one for storing.
-_TURN, _STORED = 1, 3
+_TURN = 1
+"""The first of two named barriers, one for each warpgroup's turn on the tensor cores."""
 
 
-def keys_a_step(head_dim: int, kv_len: int) -> int:
-    """How many keys the forward kernel takes at each step.
+class Tiles(NamedTuple):
+    """The keys of a step, and how many steps' keys and how many jobs' queries a block holds at once."""
 
-    The most that shared memory holds is 3% faster on an H200, but wastes more at the ends of a short sequence.
-    """
-    if tile_width(head_dim) == 256:
-        return 64
-    return 176 if tile_width(head_dim) == 128 and kv_len >= _LONG else 128
+    keys: int
+    stages: int
+    jobs: int
+
+
+_TILES = {64: Tiles(128, 4, 3), 128: Tiles(128, 2, 3), 256: Tiles(48, 2, 2)}
+"""What fills shared memory, by width. Three jobs let one be stored and another be loaded while the third runs."""
 
 
 def _await_turn(warpgroup: Any) -> Any:
@@ -51,48 +48,15 @@ def _power_of_two_above(value: Any) -> Any:
     return T.exp2(T.ceil(T.log2(value)))
 
 
-def attend(head_dim: int, dtype: str, keys: int) -> Any:
-    """The forward kernel of attention. Heads are those of the whole batch. `log_sums` gets each row's, to base 2."""
-    heads, kv_heads, q_len, kv_len, items, cells = sizes()
+def attend(head_dim: int, dtype: str) -> Any:
+    """The forward kernel of attention. Heads are those of the whole batch. `log_sums` gets each row's, to base 2.
+
+    `per_head` is the number of tiles for each KV head, and `programs` that of blocks.
+    """
+    heads, kv_heads, q_len, kv_len, items, _ = sizes()
+    padded_len = T.dynamic("padded_len")
     width = tile_width(head_dim)
-
-    @T.macro
-    def soften(
-        scores: Any,
-        highest: Any,
-        raised: Any,
-        decay: Any,
-        sums: Any,
-        starts: Any,
-        stops: Any,
-        key: Any,
-        whole: Any,
-        scale: Any,
-    ) -> None:
-        """One step of the online softmax."""
-        if key + keys > whole:
-            for i, j in T.Parallel(ROWS, keys):
-                scores[i, j] = T.if_then_else(
-                    (j >= starts[i] - key) & (j < stops[i] - key), scores[i, j], -T.infinity("float32")
-                )
-        T.reduce_max(scores, raised, dim=1)
-        for i in T.Parallel(ROWS):
-            factor = T.Select(T.abs(raised[i]) * scale < _HUGE, scale, _power_of_two_above(scale))
-            top = T.max(raised[i] * factor, highest[i])
-            decay[i] = T.exp2(highest[i] - top)
-            highest[i] = top
-            raised[i] = factor
-        for i, j in T.Parallel(ROWS, keys):
-            scores[i, j] = T.exp2(scores[i, j] * raised[i] - highest[i])
-        T.reduce_sum(scores, raised, dim=1)
-        for i in T.Parallel(ROWS):
-            sums[i] = sums[i] * decay[i] + raised[i]
-
-    @T.macro
-    def accumulate(total: Any, decay: Any, weights: Any, v_tiles: Any, step: Any) -> None:
-        for i, j in T.Parallel(ROWS, width):
-            total[i, j] *= decay[i]
-        T.wgmma_gemm(weights, v_tiles[step % STAGES, :, :], total, policy=BY_ROWS)
+    tiles = _TILES[width]
 
     @T.prim_func
     def attention_forward(
@@ -100,116 +64,188 @@ def attend(head_dim: int, dtype: str, keys: int) -> Any:
         k: T.Tensor((kv_heads, kv_len, head_dim), dtype),
         v: T.Tensor((kv_heads, kv_len, head_dim), dtype),
         output: T.Tensor((heads, q_len, head_dim), dtype),
-        log_sums: T.Tensor((cells, ROWS), "float32"),
+        log_sums: T.Tensor((heads, padded_len), "float32"),
         lengths: T.Tensor((items,), "int32"),
         mask: T.int32,
         shift: T.int32,
-        band: T.int32,
         scale: T.float32,
+        band: T.int32,
+        per_head: T.int32,
+        programs: T.int32,
     ) -> None:
-        with T.Kernel(cells, threads=CONSUMERS + WARPGROUP) as program:
-            q_tile = T.alloc_shared((ROWS, width), dtype)
-            k_tiles = T.alloc_shared((STAGES, keys, width), dtype)
-            v_tiles = T.alloc_shared((STAGES, keys, width), dtype)
-            scores = T.alloc_fragment((ROWS, keys), "float32")
-            weights = T.alloc_fragment((ROWS, keys), dtype)
-            total = T.alloc_fragment((ROWS, width), "float32")
-            highest = T.alloc_fragment((ROWS,), "float32")
-            raised = T.alloc_fragment((ROWS,), "float32")
-            decay = T.alloc_fragment((ROWS,), "float32")
-            sums = T.alloc_fragment((ROWS,), "float32")
-            starts = T.alloc_fragment((ROWS,), "int32")
-            stops = T.alloc_fragment((ROWS,), "int32")
-            q_loaded = T.alloc_barrier(1)
-            k_loaded = T.alloc_barrier([1] * STAGES)
-            v_loaded = T.alloc_barrier([1] * STAGES)
-            k_used = T.alloc_barrier([CONSUMERS] * STAGES)
-            v_used = T.alloc_barrier([CONSUMERS] * STAGES)
-
-            tiles = T.alloc_var("int32", T.truncdiv(cells, heads))
-            head = T.alloc_var("int32")
-            tile = T.alloc_var("int32")
-            head, tile = place(program, tiles, heads, band)
-            tile = tiles - 1 - tile
-            row = tile * ROWS
-            given = T.alloc_var("int32", kv_len)
-            if mask != 0:
-                given = lengths[T.truncdiv(head, T.truncdiv(heads, items))]
-            length = T.alloc_var("int32", T.if_then_else(mask == KEY_PREFIX, given, kv_len))
-            valid = T.alloc_var("int32", T.if_then_else(mask == PADDING_ROWS, given, q_len + ROWS))
-            first = T.alloc_var("int32", T.if_then_else(row < valid, 0, row))
-            whole = T.alloc_var("int32", T.if_then_else(row + ROWS <= valid, T.min(row + shift + 1, length), 0))
-            steps = T.alloc_var("int32", T.max(T.ceildiv(T.min(row + shift + ROWS, length) - first, keys), 1))
-
-            thread = T.get_thread_binding()
-            if thread < CONSUMERS:
+        with T.Kernel(programs, threads=CONSUMERS + WARPGROUP) as program:
+            queries = Ring(tiles.jobs, ROWS, width, dtype)
+            keys = Ring(tiles.stages, tiles.keys, width, dtype)
+            values = Ring(tiles.stages, tiles.keys, width, dtype)
+            problem = Problem(heads, kv_heads, q_len, kv_len, lengths, mask, shift, band, per_head, program, programs)
+            plans = Plans(problem, tiles.jobs, tiles.keys)
+            jobs = T.alloc_var("int32", count_jobs(problem))
+            warp = T.alloc_var("int32", warp_number())
+            if warp < STRIPS:
+                assume_warps(0, STRIPS)
                 T.set_max_nreg(240, 1)
-                warpgroup = thread // WARPGROUP
-                for i in T.Parallel(ROWS):
-                    starts[i] = T.if_then_else(row + i < valid, 0, row + i)
-                    stops[i] = T.min(row + i + shift + 1, length)
-                T.fill(highest, _LOWEST)
-                T.clear(sums)
-                T.clear(total)
-                T.mbarrier_wait_parity(q_loaded[0], 0)
-                T.mbarrier_wait_parity(k_loaded[0], 0)
-                T.gemm(q_tile, k_tiles[0, :, :], scores, transpose_B=True, clear_accum=True, policy=BY_ROWS)
-                T.mbarrier_arrive(k_used[0])
-                soften(scores, highest, raised, decay, sums, starts, stops, first, whole, scale * LOG2_E)
-                T.copy(scores, weights)
-                T.mbarrier_wait_parity(v_loaded[0], 0)
-                if warpgroup == 1:
-                    T.named_barrier_arrive(_TURN, CONSUMERS)
-                # Each step's softmax runs while the tensor cores multiply the previous step's weights.
-                for step in T.serial(1, steps):
-                    T.mbarrier_wait_parity(k_loaded[step % STAGES], parity(step))
-                    _await_turn(warpgroup)
-                    T.wgmma_gemm(
-                        q_tile, k_tiles[step % STAGES, :, :], scores, transpose_B=True, clear_accum=True, policy=BY_ROWS
-                    )
-                    accumulate(total, decay, weights, v_tiles, step - 1)
-                    T.named_barrier_arrive(_TURN + 1 - warpgroup, CONSUMERS)
-                    T.wait_wgmma(1)
-                    T.warpgroup_fence_operand(scores, num_regs=ROWS * keys // CONSUMERS)
-                    T.mbarrier_arrive(k_used[step % STAGES])
-                    soften(
-                        scores, highest, raised, decay, sums, starts, stops, first + step * keys, whole, scale * LOG2_E
-                    )
-                    # Waiting for V here also stops ptxas from moving the next wait above the softmax.
-                    T.warpgroup_fence_operand(scores, num_regs=ROWS * keys // CONSUMERS)
-                    T.mbarrier_wait_parity(v_loaded[step % STAGES], parity(step))
-                    T.wait_wgmma(0)
-                    T.warpgroup_fence_operand(total, num_regs=ROWS * width // CONSUMERS)
-                    T.mbarrier_arrive(v_used[(step - 1) % STAGES])
-                    T.copy(scores, weights)
-                if warpgroup == 0:
-                    _await_turn(0)
-                accumulate(total, decay, weights, v_tiles, steps - 1)
-                for i in T.Parallel(ROWS):
-                    sums[i] = T.if_then_else(sums[i] == 0, 1, sums[i])
-                    log_sums[head * tiles + tile, i] = highest[i] + T.log2(sums[i])
-                    decay[i] = 1 / sums[i]
-                T.wait_wgmma(0)
-                T.warpgroup_fence_operand(total, num_regs=ROWS * width // CONSUMERS)
-                for i, j in T.Parallel(ROWS, width):
-                    total[i, j] *= decay[i]
-                # A warpgroup overwrites only its own queries, which it has done with.
-                T.copy(total, q_tile)
-                T.fence_proxy_async()
-                T.sync_threads(_STORED, CONSUMERS)
-                T.tma_copy(q_tile, output[head, row : row + ROWS, 0:width])
-                T.tma_store_wait(0)
+                _attend_jobs(queries, keys, values, plans, log_sums, jobs, warp, scale * LOG2_E)
             else:
                 T.set_max_nreg(24, 0)
-                if thread < CONSUMERS + 32:
-                    kv_head = T.alloc_var("int32", T.truncdiv(head, T.truncdiv(heads, kv_heads)))
-                    load(q[head, row : row + ROWS, 0:width], q_tile, q_loaded[0])
-                    for step in T.serial(steps):
-                        key = first + step * keys
-                        stage = step % STAGES
-                        T.mbarrier_wait_parity(k_used[stage], 1 - parity(step))
-                        load(k[kv_head, key : key + keys, 0:width], k_tiles[stage, :, :], k_loaded[stage])
-                        T.mbarrier_wait_parity(v_used[stage], 1 - parity(step))
-                        load(v[kv_head, key : key + keys, 0:width], v_tiles[stage, :, :], v_loaded[stage])
+                if warp == STRIPS:
+                    assume_warps(STRIPS, 1)
+                    exchange(q, output, queries, plans, jobs)
+                elif warp == STRIPS + 1:
+                    assume_warps(STRIPS + 1, 1)
+                    stream(k, keys, plans, jobs)
+                elif warp == STRIPS + 2:
+                    assume_warps(STRIPS + 2, 1)
+                    stream(v, values, plans, jobs)
 
     return attention_forward
+
+
+def _attend_jobs(
+    queries: Ring,
+    keys: Ring,
+    values: Ring,
+    plans: Plans,
+    log_sums: Any,
+    jobs: Any,
+    warp: Any,
+    scale: Any,
+) -> None:
+    """The work of the warps that attend. Its steps run on from job to job, so the tensor cores never drain."""
+    cols, width, shift, warpgroup = keys.rows, queries.width, plans.problem.shift, warp // 4
+    scores = T.alloc_fragment((ROWS, cols), "float32")
+    weights = T.alloc_fragment((ROWS, cols), queries.tiles.dtype)
+    total = T.alloc_fragment((ROWS, width), "float32")
+    highest, raised, decay, sums, shares = (T.alloc_fragment((ROWS,), "float32") for _ in range(5))
+    edges = T.alloc_fragment((ROWS,), "int32")
+
+    @T.macro
+    def score(job: Any, count: Any) -> None:
+        T.wgmma_gemm(queries.tile(job), keys.tile(count), scores, transpose_B=True, clear_accum=True, policy=BY_ROWS)
+
+    @T.macro
+    def hide(plan: Plan, key: Any) -> None:
+        """A thread holds two columns of every eight. Edges count from its first, to be compared with constants."""
+        own = key + T.get_thread_binding() % 4 * 2
+        row = T.alloc_var("int32", plan.row)
+        for i in T.Parallel(ROWS):
+            edges[i] = T.min(row + i % STRIP + shift + 1, plan.length) - own
+        for i, j in T.Parallel(ROWS, cols):
+            scores[i, j] = T.if_then_else(j // 8 * 8 + j % 2 < edges[i], scores[i, j], -T.infinity("float32"))
+        valid = T.alloc_var("int32", plan.valid)
+        if row + STRIP > valid:
+            for i in T.Parallel(ROWS):
+                edges[i] = T.Select(row + i % STRIP < valid, 0, row + i % STRIP - own)
+            for i, j in T.Parallel(ROWS, cols):
+                scores[i, j] = T.if_then_else(j // 8 * 8 + j % 2 >= edges[i], scores[i, j], -T.infinity("float32"))
+
+    @T.macro
+    def soften(job: Any, step: Any, count: Any, pending: int) -> None:
+        """One step of the online softmax, once its scores are there. `pending` products were started after them."""
+        plan = plans.read(job, warp)
+        whole = T.alloc_var("int32", plan.whole)
+        T.wait_wgmma(pending)
+        T.warpgroup_fence_operand(scores, num_regs=cols // 2)
+        keys.give_back(count)
+        if step >= whole:
+            hide(plan, plan.first + step * cols)
+        T.reduce_max(scores, raised, dim=1)
+        for i in T.Parallel(ROWS):
+            factor = T.Select(T.abs(raised[i]) * scale < _HUGE, scale, _power_of_two_above(scale))
+            top = T.max(raised[i] * factor, highest[i])
+            decay[i] = T.exp2(highest[i] - top)
+            highest[i] = top
+            raised[i] = factor
+        for i, j in T.Parallel(ROWS, cols):
+            scores[i, j] = T.exp2(scores[i, j] * raised[i] - highest[i])
+        T.reduce_sum(scores, raised, dim=1)
+        for i in T.Parallel(ROWS):
+            sums[i] = sums[i] * decay[i] + raised[i]
+
+    @T.macro
+    def accumulate(count: Any) -> None:
+        for i, j in T.Parallel(ROWS, width):
+            total[i, j] *= decay[i]
+        values.await_loaded(count)
+        T.wgmma_gemm(weights, values.tile(count), total, policy=BY_ROWS)
+
+    @T.macro
+    def await_total() -> None:
+        T.wait_wgmma(0)
+        T.warpgroup_fence_operand(total, num_regs=width // 2)
+
+    @T.macro
+    def close_sums(job: Any) -> None:
+        head = T.alloc_var("int32", plans.read(job, warp).head)
+        row = T.alloc_var("int32", plans.read(job, warp).row)
+        for i in T.Parallel(ROWS):
+            sums[i] = T.if_then_else(sums[i] == 0, 1, sums[i])
+            log_sums[head, row + i % STRIP] = highest[i] + T.log2(sums[i])
+            shares[i] = 1 / sums[i]
+
+    @T.macro
+    def hand_over(job: Any) -> None:
+        """A warp overwrites only its own queries, which it has done with."""
+        for i, j in T.Parallel(ROWS, width):
+            total[i, j] *= shares[i]
+        T.copy(total, queries.tile(job))
+        T.fence_proxy_async()
+        queries.give_back(job)
+
+    @T.macro
+    def overlap(job: Any, step: Any, count: Any, opens: bool) -> None:
+        """A step's softmax runs while the tensor cores multiply the previous step's weights.
+
+        `count` is the previous step's place among all. If this step `opens` a job, that one ends the job before.
+        """
+        keys.await_loaded(count + 1)
+        _await_turn(warpgroup)
+        score(job, count + 1)
+        accumulate(count)
+        T.named_barrier_arrive(_TURN + 1 - warpgroup, CONSUMERS)
+        if opens:
+            close_sums(job - 1)
+            T.fill(highest, _LOWEST)
+            T.clear(sums)
+        soften(job, step, count + 1, pending=1)
+        # V has long been there, but waiting for it stops ptxas from moving the next wait above the softmax.
+        T.warpgroup_fence_operand(scores, num_regs=cols // 2)
+        values.await_loaded(count)
+        await_total()
+        values.give_back(count)
+        T.copy(scores, weights)
+        if opens:
+            hand_over(job - 1)
+            T.clear(total)
+
+    @T.macro
+    def run() -> None:
+        count = T.alloc_var("int32", 0)
+        T.fill(highest, _LOWEST)
+        T.clear(sums)
+        T.clear(total)
+        queries.await_loaded(0)
+        keys.await_loaded(0)
+        score(0, 0)
+        soften(0, 0, 0, pending=0)
+        T.copy(scores, weights)
+        if warpgroup == 1:
+            T.named_barrier_arrive(_TURN, CONSUMERS)
+        for job in T.serial(jobs if queries.slots > 1 else 1):
+            steps = T.alloc_var("int32", plans.read(job).steps)
+            for step in T.serial(1, steps):
+                overlap(job, step, count, opens=False)
+                count += 1
+            if queries.slots > 1:
+                if job + 1 == jobs:
+                    T.loop_break()
+                queries.await_loaded(job + 1)
+                overlap(job + 1, 0, count, opens=True)
+                count += 1
+        if warpgroup == 0:
+            _await_turn(0)
+        accumulate(count)
+        close_sums(jobs - 1)
+        await_total()
+        hand_over(jobs - 1)
+
+    run()

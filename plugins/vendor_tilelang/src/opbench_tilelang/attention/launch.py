@@ -11,6 +11,7 @@ from opbench import Case, Unsupported
 from opbench_ops_attention import Fused
 from opbench_ops_attention.fused import Operands
 from opbench_tilelang.attention import backward, forward
+from opbench_tilelang.attention.schedule import share_out
 from opbench_tilelang.attention.steps import MASKS
 from opbench_tilelang.compiling import compile_kernel
 
@@ -37,27 +38,29 @@ def build(case: Case) -> Callable[..., Tensor]:
         raise Unsupported(f"sequences must be at most {_LONGEST_SEQUENCE:,} long")
     if torch.cuda.get_device_capability(case.device) != _HOPPER:
         raise Unsupported("needs a Hopper GPU (compute capability 9.0)")
-    return Fused(attend, differentiate, _ALIGNMENT)
+    multiprocessors = torch.cuda.get_device_properties(case.device).multi_processor_count
+    return Fused(functools.partial(attend, multiprocessors), differentiate, _ALIGNMENT)
 
 
 @functools.cache
-def compiled(kernel: Callable[..., Any], head_dim: int, dtype: torch.dtype, *more: int) -> Any:
+def compiled(kernel: Callable[..., Any], head_dim: int, dtype: torch.dtype) -> Any:
     """A compiled attention kernel, cached.
 
-    Every other size is an argument, so a sweep over lengths, heads and masks compiles at most twice.
+    Every other size is an argument, so a sweep over lengths, heads and masks compiles once.
     """
-    constants = head_dim, str(dtype).removeprefix("torch."), *more
+    constants = head_dim, str(dtype).removeprefix("torch.")
     return compile_kernel(kernel, *constants, target={"kind": "cuda", "arch": "sm_90a"}, pass_configs=_PASSES)
 
 
-def attend(operands: Operands) -> tuple[Tensor, Tensor]:
+def attend(multiprocessors: int, operands: Operands) -> tuple[Tensor, Tensor]:
     """Launches the forward kernel. Gives the output, and each row's log-sum for the backward pass."""
     q, k, v = operands[:3]
+    (batch, heads, q_len, head_dim), kv_heads = q.shape, k.shape[1]
     output = torch.empty_like(q)
-    tiles = q.shape[0] * q.shape[1] * -(-q.shape[2] // forward.ROWS)
-    log_sums = q.new_empty((tiles, forward.ROWS), dtype=torch.float32)
-    compiled(forward.attend, q.shape[3], q.dtype, forward.keys_a_step(q.shape[3], k.shape[2]))(
-        *_by_head(q, k, v, output), log_sums, *_mask_arguments(operands)
+    log_sums = q.new_empty((batch * heads, q_len + -q_len % backward.ROWS), dtype=torch.float32)
+    band, tiles, blocks = share_out(batch * kv_heads, heads // kv_heads, q_len, operands.band, multiprocessors)
+    compiled(forward.attend, head_dim, q.dtype)(
+        *_by_head(q, k, v, output), log_sums, *_mask_arguments(operands), band, tiles, blocks
     )
     return output, log_sums
 
@@ -75,6 +78,7 @@ def differentiate(
         torch.empty_like(log_sums),
         *_by_head(dq, dk, dv),
         *_mask_arguments(operands),
+        operands.band,
     )
     return dq.to(q.dtype), dk, dv
 
@@ -83,13 +87,12 @@ def _by_head(*tensors: Tensor) -> list[Tensor]:
     return [tensor.detach().flatten(0, 1) for tensor in tensors]
 
 
-def _mask_arguments(operands: Operands) -> tuple[Tensor, int, int, int, float]:
+def _mask_arguments(operands: Operands) -> tuple[Tensor, int, int, float]:
     mask = operands.mask
     unread = functools.partial(operands.q.new_empty, 1, dtype=torch.int32)
     return (
         unread() if mask.lengths is None else mask.lengths.contiguous(),
         MASKS.index(mask.mask),
         mask.shift,
-        operands.band,
         operands.scale,
     )

@@ -5,10 +5,9 @@ from typing import Any
 import tilelang.language as T
 
 LOG2_E = 1.4426950408889634
-WARPGROUP = 128
+WARP, WARPGROUP = 32, 128
 CONSUMERS = 2 * WARPGROUP
 """The threads that multiply. A third warpgroup moves data, and gives them most of its registers."""
-STAGES = 2
 BY_ROWS = T.GemmWarpPolicy.FullRow
 MASKS = ("none", "key_prefix", "causal_valid")
 """Kernels take a mask's place in this list, so that one compiled kernel serves them all."""
@@ -28,9 +27,16 @@ def tile_width(head_dim: int) -> int:
     return next(width for width in (64, 128, 256) if head_dim <= width)
 
 
-def parity(step: Any) -> Any:
-    """The phase of a stage's barrier in which `step` uses that stage."""
-    return step // STAGES % 2
+def warp_number() -> Any:
+    """This thread's warp. The shuffle shows ptxas that the warp stays together, so it can use uniform registers."""
+    return T.shfl_sync(T.get_thread_binding() // WARP, 0)
+
+
+@T.macro
+def assume_warps(first: int, count: int) -> None:
+    """Tells TileLang which threads run a branch on `warp_number`. It would otherwise elect from the whole block."""
+    T.assume(T.get_thread_binding() >= first * WARP)
+    T.assume(T.get_thread_binding() < (first + count) * WARP)
 
 
 def place(program: Any, tiles: Any, heads: Any, band: Any) -> tuple[Any, Any]:
