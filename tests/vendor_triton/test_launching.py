@@ -10,13 +10,15 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver as nvidia
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from opbench import Unsupported
 from opbench.sdk import registry
+from opbench_triton import launching
 from opbench_triton.activation.elementwise import activate
-from opbench_triton.launching import is_tracked, launch
+from opbench_triton.launching import is_tracked, launch, planned
 from support.attention import call, case_of, sized
 from support.compiling import launches_for
 
@@ -103,6 +105,90 @@ def test_a_kept_kernel_never_gets_a_call_that_triton_would_give_to_another(drive
             launch(anything, 1, (x,), given, (constant,), *options)
             wanted.append((needed((x, *given, constant), *options), driver.stream))
     assert driver.launches == wanted
+
+
+def as_in_c(argument):
+    if isinstance(argument, tuple | list):
+        return [*map(as_in_c, argument)]
+    if isinstance(argument, torch.Tensor):
+        return argument.data_ptr()
+    return None if type(argument).__name__ in ("LazyDict", "HookChain") else argument
+
+
+@pytest.fixture
+def launcher(driver, monkeypatch):
+    """Triton's own launcher, down to its part in C. Gives the list of the calls which reach that."""
+    calls = mock.Mock()
+    driver.launcher_cls, driver.utils.launch, driver.utils.build_signature_metadata = nvidia.CudaLauncher, calls, tuple
+    driver.utils.fill_tma_descriptor = driver.utils.fill_tma_descriptor_tiled = lambda *fields: fields
+    driver.utils.get_device_properties = lambda _: {"max_shared_mem": 2**18}
+    monkeypatch.setattr(nvidia, "compile_module_from_src", lambda **_: driver.utils)
+    monkeypatch.setattr(nvidia, "library_dirs", list)
+    monkeypatch.setattr(nvidia, "PyKernelArg", dict, raising=False)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda _: driver.device, raising=False)
+    return calls.call_args_list
+
+
+def moved(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape)
+
+
+def transposed(tensor):
+    return tensor.mT.contiguous().mT
+
+
+PRODUCT, ATTENTION = {"M": 2, "K": 32, "N": 32}, sized(1, 1, 1, 64, 64, 16)
+NEIGHBOURS = {
+    "gelu": [({"rows": 2, "cols": 32}, {}), ({"rows": 2, "cols": 32}, {"x": moved})],
+    "matmul": [
+        *((PRODUCT, {"weight": change}) for change in (torch.clone, moved, transposed)),
+        *((PRODUCT | other, {}) for other in ({"M": 3}, {"dtype": "fp16"}, {"bias": True})),
+        (PRODUCT, {"x": moved}),
+    ],
+    "flash_attention": [
+        (ATTENTION | other, {}) for other in ({}, {"causal": True}, {"scale": 0.5}, {"kv_len": 32}, {"num_heads": 2})
+    ],
+}
+
+
+@pytest.mark.parametrize("op", NEIGHBOURS)
+def test_a_kept_plan_gives_the_launcher_what_a_new_one_would_through_triton(op, driver, launcher, monkeypatch):
+    def launched(case, inputs):
+        launcher.clear()
+        call(op, "triton", case, inputs)
+        return as_in_c([each.args for each in launcher])
+
+    # What a call allocates is at the same addresses each time.
+    memory = torch.empty(2**16, dtype=torch.uint8)
+
+    def new_empty(like, *shape, dtype=None):
+        shape = torch.empty(*shape or [like.shape], device="meta").shape
+        return memory.view(dtype or like.dtype)[: shape.numel()].view(shape)
+
+    calls = []
+    for params, changes in NEIGHBOURS[op] * 2:
+        inputs = registry().op(op).inputs(case := case_of(op, params))
+        calls.append((case, inputs | {name: change(inputs[name]) for name, change in changes.items()}))
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+    monkeypatch.setattr(torch, "empty_like", new_empty)
+    wanted = []
+    for each in calls:
+        with mock.patch.object(launching, "_plans", {}), mock.patch.object(launching, "_compiled", {}):
+            wanted.append(launched(*each))
+    for each in calls:
+        launched(*each)
+    if launching._RELEASE in launching._KNOWN_RELEASES:
+        monkeypatch.setattr(nvidia.CudaLauncher, "__call__", None)
+    assert [launched(*each) for each in calls] == wanted
+    assert all(wanted)
+
+
+def test_only_so_many_plans_are_kept():
+    assert [planned((str, size), str, size) for size in (1, 2, 1)] == ["1", "2", "1"]
+    for size in range(2 * launching.MOST_KEPT):
+        planned((str, size), str, size)
+    assert 0 < len(launching._plans) <= launching.MOST_KEPT
 
 
 ROWS = {"rows": 2, "cols": 32}

@@ -1,12 +1,17 @@
 """Launches kernels at little cost to the host."""
 
+import functools
+import inspect
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
+from torch.compiler import is_compiling
 from triton import knobs
+from triton.backends.nvidia import driver as nvidia
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -15,7 +20,201 @@ from opbench.sdk import interpret_triton, is_interpreting_triton
 _INTERPRETED = is_interpreting_triton()
 if _INTERPRETED:
     interpret_triton()
-_loaded: dict[Hashable, Any] = {}
+_RELEASE = ".".join(triton.__version__.split(".")[:2])
+_KNOWN_RELEASES = ("3.6", "3.7")
+"""Those whose launcher in C is called directly. Others are called through the Python around it."""
+MOST_KEPT = 4096
+
+Plan = TypeVar("Plan")
+_plans: dict[Hashable, Any] = {}
+_compiled: dict[Hashable, Any] = {}
+"""One entry for each variant that Triton has compiled, and keeps anyway."""
+
+
+class View(NamedTuple):
+    """How a kernel sees a tensor through a descriptor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
+
+    def of(self, tensor: Any) -> TensorDescriptor:
+        """The descriptor of a tensor."""
+        return TensorDescriptor(tensor, list(self.shape), list(self.strides), list(self.block))
+
+
+class Launch:
+    """A launch with all but its tensors settled. It runs on their device, and on that device's current stream.
+
+    Triton's own dispatch takes several times as long as the launch itself. So it is used once for each variant of a
+    kernel, and later calls go straight to what it compiled.
+
+    Args:
+        kernel: A `triton.jit` function, whose parameters are tensors, `numbers` and `constants` in turn.
+        programs: The grid, of one dimension or two.
+        numbers: Its arguments that are neither tensors nor constant.
+        constants: Its `tl.constexpr` arguments.
+        warps: The warps of a program.
+        stages: The depth of its loops' pipelines.
+        views: For each of the first tensors, its view if the kernel takes a descriptor of it.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        programs: int | tuple[int, int],
+        numbers: tuple[float, ...],
+        constants: tuple[Hashable, ...],
+        warps: int = 4,
+        stages: int = 3,
+        views: tuple[View | None, ...] = (),
+    ) -> None:
+        self._kernel, self._grid = kernel, (programs, 1) if isinstance(programs, int) else programs
+        self._numbers, self._constants, self._warps, self._stages = numbers, constants, warps, stages
+        self._views = views
+        self._bound: dict[Hashable, Callable[[int, list[Any]], None]] = {}
+
+    def __call__(self, *tensors: Any) -> None:
+        """Launches on these tensors. Each may also be `None`, or a tuple of arguments."""
+        if _INTERPRETED or is_compiling():
+            # torch.compile would take another option for an argument.
+            self._kernel[self._grid](*self._arguments(tensors), num_warps=self._warps, num_stages=self._stages)
+            return
+        active = driver.active
+        device = active.get_current_device()
+        kinds, addresses = [device], []
+        for each in tensors:
+            if each is None:
+                kinds.append(None)
+            elif isinstance(each, Tensor):
+                address = each.data_ptr()
+                kinds.append((each.dtype, address % 16 == 0, each.get_device()))
+                each = address
+            else:
+                kinds.append(_kind(each))
+            addresses.append(each)
+        bound = self._bound.get(key := tuple(kinds))
+        # Only Triton's own dispatch calls a profiler's hooks.
+        if bound is None or getattr(hook := knobs.runtime.launch_enter_hook, "calls", hook):
+            self._dispatch(key, tensors)
+        else:
+            bound(active.get_current_stream(device), addresses)
+
+    def _arguments(self, tensors: Iterable[Any]) -> list[Any]:
+        arguments = [*tensors, *self._numbers, *self._constants]
+        for place, view in enumerate(self._views):
+            if view is not None:
+                arguments[place] = view.of(arguments[place])
+        return arguments
+
+    def _dispatch(self, kinds: tuple[Any, ...], tensors: tuple[Any, ...]) -> None:
+        """Launches the slow way, and binds the kernel for later tensors of these kinds."""
+        if (own := _other_device(tensors, kinds[0])) is not None:
+            with torch.cuda.device(own):
+                self(*tensors)
+            return
+        arguments, blocks = self._arguments(tensors), tuple(view and view.block for view in self._views)
+        options = (self._warps, self._stages, self._constants, blocks)
+        variant = (self._kernel.fn, kinds, options, *map(_kind, self._numbers))
+        compiled = _compiled.get(variant)
+        if compiled is None or getattr(hook := knobs.runtime.launch_enter_hook, "calls", hook):
+            compiled = self._kernel[self._grid](
+                *arguments, num_warps=self._warps, num_stages=self._stages, enable_fp_fusion=True
+            )
+            if compiled is not None and compiled.function is not None:  # Else it was only compiled, and not loaded.
+                _compiled[variant] = compiled
+            return
+        stream = driver.active.get_current_stream(kinds[0])
+        compiled.run(*self._grid, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
+        if _can_bind(compiled, tensors):
+            self._bound[kinds] = _bind(compiled, self._grid, self._views, arguments[len(tensors) :])
+
+
+def _can_bind(compiled: Any, tensors: tuple[Any, ...]) -> bool:
+    """Whether bare addresses will do. Only given a tensor does the launcher make sure that the GPU can reach it."""
+    return (
+        _RELEASE in _KNOWN_RELEASES
+        and isinstance(compiled.run, nvidia.CudaLauncher)
+        and not (compiled.run.global_scratch_size or compiled.run.profile_scratch_size)
+        and all(each.is_cuda if isinstance(each, Tensor) else type(each) is not TensorDescriptor for each in tensors)
+    )
+
+
+def _bind(
+    compiled: Any, grid: tuple[int, int], views: tuple[View | None, ...], rest: list[Any]
+) -> Callable[[int, list[Any]], None]:
+    """A function of a stream and the tensors' addresses, which calls a kernel's launcher in C."""
+    run, (across, down), launcher, described = compiled.run, grid, _launcher_in_c(compiled.run), []
+    formats = iter(compiled.metadata.tensordesc_meta or ())
+    for place, view in enumerate(views):
+        if view is not None:  # The last first, since each becomes several arguments.
+            described.insert(0, (slice(place, place + 1), place, _Encoding(view, next(formats, None))))
+    settled = (compiled.function, run.launch_cooperative_grid, run.launch_pdl)
+    if is_spread := _RELEASE == "3.6":
+        settled += (None, None, compiled.packed_metadata, None, None, None)
+    else:
+        settled += (compiled.packed_metadata, None, None, None, None, None, run.arg_annotations, run.kernel_signature)
+
+    def bound(stream: int, arguments: list[Any]) -> None:
+        for places, place, encoding in described:
+            arguments[places] = _encoded(encoding, arguments[place])
+        arguments += rest
+        if is_spread:
+            launcher(across, down, 1, stream, *settled, *arguments)
+        else:
+            launcher(across, down, 1, stream, *settled, arguments)
+
+    return bound
+
+
+@functools.cache
+def _launcher_in_c(run: Any) -> Any:
+    """Where a kernel takes descriptors, Triton has wrapped it in a function that encodes them at every call."""
+    return inspect.getclosurevars(run.launch).nonlocals["launcher"] if inspect.isfunction(run.launch) else run.launch
+
+
+class _Encoding:
+    """A view, in the format that a compiled kernel wants."""
+
+    def __init__(self, view: View, format: object) -> None:
+        self.view, self.format = view, format
+
+
+class _Address(NamedTuple):
+    """Stands for a tensor in a descriptor, without keeping its memory."""
+
+    address: int
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+class _Descriptor(NamedTuple):
+    """What Triton reads of a `TensorDescriptor`, without the checks that the first launch has passed."""
+
+    base: _Address
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    padding: str = "zero"
+    round_f32_to_tf32: bool = False
+
+
+@functools.lru_cache(maxsize=MOST_KEPT)
+def _encoded(encoding: _Encoding, address: int) -> Any:
+    """A descriptor as arguments. They depend on no contents, and torch's allocator gives out the same addresses."""
+    return nvidia.make_tensordesc_arg(_Descriptor(_Address(address), *encoding.view[:2]), encoding.format)
+
+
+def planned(key: Hashable, make: Callable[..., Plan], *arguments: Any) -> Plan:
+    """`make(*arguments)`, kept under a key that holds all that it depends on. A plan must hold no tensor."""
+    if is_compiling():
+        return make(*arguments)
+    plan: Plan | None = _plans.get(key)
+    if plan is None:
+        if len(_plans) >= MOST_KEPT:
+            _plans.clear()
+        plan = _plans[key] = make(*arguments)
+    return plan
 
 
 def launch(
@@ -27,67 +226,32 @@ def launch(
     warps: int = 4,
     stages: int = 3,
 ) -> None:
-    """Launches a kernel on its tensors' device, and on that device's current stream.
-
-    Triton's own dispatch takes about as long as the launch itself. So it is used once for each variant of a kernel,
-    and later calls go straight to what it compiled.
-
-    Args:
-        kernel: A `triton.jit` function, whose parameters are the next three groups in turn.
-        programs: The grid, of one dimension or two.
-        tensors: Its pointers, descriptors, or tuples of them. With only descriptors, use `on_own_device`.
-        numbers: Its other arguments that are not constant.
-        constants: Its `tl.constexpr` arguments.
-        warps: The warps of a program.
-        stages: The depth of its loops' pipelines.
-    """
-    arguments, grid = (*tensors, *numbers, *constants), (programs, 1) if isinstance(programs, int) else programs
-    if _INTERPRETED or torch.compiler.is_compiling():
-        # torch.compile would take another option for an argument.
-        kernel[grid](*arguments, num_warps=warps, num_stages=stages)
+    """Makes a `Launch`, or finds it made, and calls it on `tensors`."""
+    if _INTERPRETED or is_compiling():
+        Launch(kernel, programs, numbers, constants, warps, stages)(*tensors)
         return
-    active = driver.active
-    device = active.get_current_device()
-    if (own := _other_device(tensors, device)) is not None:
-        with torch.cuda.device(own):
-            launch(kernel, programs, tensors, numbers, constants, warps, stages)
-        return
-    variant = (kernel.fn, device, warps, stages, constants, *map(_kind, tensors), *map(_kind_of_number, numbers))
-    compiled = _loaded.get(variant)
-    # Only Triton's own dispatch calls a profiler's hooks.
-    if compiled is not None and not getattr(knobs.runtime.launch_enter_hook, "calls", knobs.runtime.launch_enter_hook):
-        stream = active.get_current_stream(device)
-        compiled.run(*grid, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
-        return
-    compiled = kernel[grid](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=True)
-    if compiled is not None and compiled.function is not None:  # Else it was only compiled, and is on no device.
-        _loaded[variant] = compiled
+    key = (kernel.fn, programs, numbers, constants, warps, stages, *map(type, numbers))  # 1, 1.0 and True are equal.
+    (_plans.get(key) or planned(key, Launch, kernel, programs, numbers, constants, warps, stages))(*tensors)
 
 
 def _kind(argument: Any) -> Hashable:
     """All that Triton specialises a kernel on, of one argument."""
-    if argument is None:
-        return None
+    if type(argument) is int:
+        return argument % 16 == 0, argument == 1, -(2**31) <= argument < 2**31
     if isinstance(argument, Tensor):
         return argument.dtype, argument.data_ptr() % 16 == 0
     if isinstance(argument, TensorDescriptor):
         return argument.base.dtype, *argument.block_shape
     if isinstance(argument, tuple):
         return tuple(map(_kind, argument))
-    return repr(argument) if isinstance(argument, tl.constexpr) else _kind_of_number(argument)
-
-
-def _kind_of_number(number: float) -> Hashable:
-    if type(number) is int:
-        return number % 16 == 0, number == 1, -(2**31) <= number < 2**31
-    return isinstance(number, float)
+    return repr(argument) if isinstance(argument, tl.constexpr) else type(argument)
 
 
 def _other_device(arguments: Iterable[Any], current: object) -> int | None:
     """The index of the first tensor's device, unless that is the current one or no GPU."""
     for each in arguments:
         if isinstance(each, Tensor):
-            return each.get_device() if each.is_cuda and each.get_device() != current else None
+            return own if (own := each.get_device()) != current and each.is_cuda else None
     return None
 
 
@@ -96,7 +260,7 @@ def on_own_device(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     def call(*arguments: Any, **named: Any) -> Tensor:
         # torch.compile sets the device itself.
-        if not (_INTERPRETED or torch.compiler.is_compiling()):
+        if not (_INTERPRETED or is_compiling()):
             own = _other_device(arguments or named.values(), driver.active.get_current_device())
             if own is not None:
                 with torch.cuda.device(own):
@@ -108,7 +272,11 @@ def on_own_device(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def is_tracked(*tensors: Tensor | None) -> bool:
     """Whether autograd must record a call on these tensors. A call that it need not is spared `Function.apply`."""
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:  # `any` of a generator would take twice as long.
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -57,13 +57,16 @@ class Fused:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, **options: Any) -> Tensor:
         if not q.numel() or not k.numel():
             return nothing_attended(q, k, v)
-        shape, mask = q.shape, Mask(q.shape[2], k.shape[2], **options)
-        scale, by_row = scale or shape[3] ** -0.5, mask.has_diagonal or mask.window or mask.block_mask is not None
-        if mask.q_len < _SHORT and not by_row and mask.mask in ("none", "key_prefix"):
+        shape = q.shape
+        mask, scale = Mask(shape[2], k.shape[2], **options), scale or shape[3] ** -0.5
+        is_short = mask.q_len < _SHORT and mask.mask in ("none", "key_prefix")
+        if is_short and not (mask.has_diagonal or mask.window or mask.block_mask is not None):
             # All rows see the same keys, so a group's heads can share one tile and read K and V once.
             q = q.reshape(*k.shape[:2], -1, shape[3])
             mask = Mask(q.shape[2], mask.kv_len, mask=mask.mask, lengths=mask.lengths)
-        q, k, v = (padded(tensor, self.alignment) for tensor in (q, k, v))
+        if shape[3] % self.alignment:
+            q, k, v = (padded(tensor, self.alignment) for tensor in (q, k, v))
+        q, k, v = packed(q), packed(k), packed(v)
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             output: Tensor = _Differentiable.apply(self, q, k, v, mask, scale)  # type: ignore[no-untyped-call]
         else:

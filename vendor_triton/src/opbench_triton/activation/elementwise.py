@@ -85,8 +85,8 @@ def differentiate(
 
 def forward(distribution: str, x: torch.Tensor, value: torch.Tensor | None) -> torch.Tensor:
     """Launches the forward kernel."""
-    y, tile = torch.empty_like(x), _FORWARD_BYTES // x.itemsize
-    launch(activate, ceil_div(x.numel(), tile), (x, value, y), (x.numel(),), (distribution, tile))
+    y, count, tile = torch.empty_like(x), x.numel(), _FORWARD_BYTES // x.itemsize
+    launch(activate, ceil_div(count, tile), (x, value, y), (count,), (distribution, tile))
     return y
 
 

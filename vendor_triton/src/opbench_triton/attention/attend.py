@@ -23,6 +23,8 @@ _ROW_BYTES = 16
 _LARGEST_HEAD = 256
 _LONGEST_SEQUENCE = 2**29
 _AMPERE, _FP8_FROM = 80, 89
+_INTERPRETED = is_interpreting_triton()
+_FUSED = {itemsize: Fused(launch.forward, launch.backward, _ROW_BYTES // itemsize) for itemsize in (2, 4)}
 
 Blocks = tuple[Tensor, Tensor] | None
 
@@ -61,11 +63,13 @@ def prepare(**arguments: Any) -> dict[str, Any]:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, blocks: Blocks = None, **options: Any) -> Tensor:
-    if is_interpreting_triton() and q.dtype == torch.bfloat16:
+    if _INTERPRETED and q.dtype == torch.bfloat16:
         # The interpreter cannot multiply bf16.
         return _attend(q.float(), k.float(), v.float(), blocks, **options).bfloat16()
-    forward = functools.partial(launch.forward, blocks=blocks)
-    return Fused(forward, launch.backward, _ROW_BYTES // q.itemsize)(q, k, v, **options)
+    fused = _FUSED[q.itemsize]
+    if blocks:
+        fused = Fused(functools.partial(launch.forward, blocks=blocks), fused.backward, fused.alignment)
+    return fused(q, k, v, **options)
 
 
 def _attend_fp8(
@@ -81,7 +85,7 @@ def _attend_fp8(
 ) -> Tensor:
     if not q.numel() or not k.numel():
         return q.new_zeros((*q.shape[:3], head_dim), dtype=torch.bfloat16)
-    if is_interpreting_triton():
+    if _INTERPRETED:
         q, k, v = q.float(), k.float(), v.float()
     operands = Operands(q, k, v, Mask(q.shape[2], k.shape[2], **options), head_dim**-0.5)
     return launch.forward(operands, (q_scale, k_scale, v_scale), blocks)[0][..., :head_dim].bfloat16()

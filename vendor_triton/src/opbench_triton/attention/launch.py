@@ -1,23 +1,32 @@
 """Launches the attention kernels."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from opbench_ops_attention.fused import Operands
 from opbench_ops_attention.masks import Mask
 from opbench_triton.attention.backward import key_gradients, query_gradients
 from opbench_triton.attention.forward import attend, merge
 from opbench_triton.attention.tiles import HOPPER, Tiles, architecture, backward_tiles, forward_tiles
-from opbench_triton.launching import contiguous, launch
+from opbench_triton.launching import Launch, View, contiguous, planned
 from opbench_triton.tiling import ceil_div, multiprocessors, power_of_two
 
 _MOST_PARTS = 64
 _FEWEST_STEPS = 4
+
+
+class _Plan(NamedTuple):
+    """A forward pass for operands of given sizes."""
+
+    attend: Launch
+    merge: Launch | None
+    parts: int
+    blocks: tuple[tuple[int, int], ...] | None
+    """Without TMA, the tiles of Q, K, V and the output."""
 
 
 def forward(
@@ -27,6 +36,26 @@ def forward(
 
     `scales` go with fp8 operands, whose V is transposed. `blocks` are a block mask's `block_lists`.
     """
+    q, k, v, mask, scale = operands
+    batch, heads, q_len, head_dim = shape = q.shape
+    masking = (mask[:4], mask.lengths is None, mask.block_size, blocks and blocks[1].shape)
+    key = (_plan, shape, k.shape, v.shape, q.dtype, q.device, architecture(), scale, scales is None, masking)
+    attend, merge, parts, tiles = planned(key, _plan, operands, scales is not None, blocks)
+    output = partial_outputs = torch.empty_like(q, dtype=torch.bfloat16) if q.itemsize == 1 else torch.empty_like(q)
+    log_sums = partial_log_sums = q.new_empty(batch * heads, q_len, dtype=torch.float32)
+    if merge:
+        partial_outputs = log_sums.new_empty(batch * heads, parts, q_len, head_dim)
+        partial_log_sums = log_sums.new_empty(batch * heads, parts, q_len)
+    tiled: tuple[Any, ...] = (q, k, v, partial_outputs)
+    if tiles:
+        tiled = tuple(_described(tensor, *tile) for tensor, tile in zip(tiled, tiles, strict=True))
+    attend(*tiled, partial_log_sums, contiguous(mask.lengths), scales, *(blocks or (None, None)))
+    if merge:
+        merge(partial_outputs, partial_log_sums, output, log_sums)
+    return output, log_sums
+
+
+def _plan(operands: Operands, is_fp8: bool, blocks: tuple[Tensor, Tensor] | None) -> _Plan:
     q, k, v, mask, _ = operands
     heads, (q_len, head_dim), width = q.shape[0] * q.shape[1], q.shape[2:], _width(q)
     tiles = forward_tiles(width, q.itemsize, q_len, masked=_is_masked(mask, 128))
@@ -35,30 +64,20 @@ def forward(
     count, steps = ceil_div(q_len, tiles.rows), ceil_div(mask.kv_len, tiles.keys)
     span = steps if blocks or mask.mask == "causal_valid" else _span(heads * count, steps, q.device)
     parts = ceil_div(steps, span)
-    output = partial_outputs = torch.empty_like(q, dtype=torch.bfloat16 if q.itemsize == 1 else q.dtype)
-    log_sums = partial_log_sums = q.new_empty((heads, q_len), dtype=torch.float32)
-    if parts > 1:
-        partial_outputs = log_sums.new_empty((heads, parts, q_len, head_dim))
-        partial_log_sums = log_sums.new_empty((heads, parts, q_len))
-    tensors = (
-        _described(q, tiles.rows, width),
-        _described(k, tiles.keys, width),
-        _described(v, width, tiles.keys) if scales else _described(v, tiles.keys, width),
-        _described(partial_outputs, tiles.rows, width),
-        partial_log_sums,
-        contiguous(mask.lengths),
-        scales,
-        *(blocks or (None, None)),
-    )
+    by_rows, by_keys = (tiles.rows, width), (tiles.keys, width)
+    tiled = (by_rows, by_keys, by_keys[::-1] if is_fp8 else by_keys, by_rows)
+    shapes = (q.shape, k.shape, v.shape, (heads, parts, q_len, head_dim))
+    views = tuple(map(_view, shapes, tiled)) if architecture() >= HOPPER else ()
     by_head = (operands.scale, q.shape[1], q.shape[1] // k.shape[1], operands.band)
     sizes = (count, span, q_len, mask.kv_len, mask.shift, *(blocks[1].shape[2:] if blocks else (0, 0)))
     is_masked = _is_masked(mask, mask.block_size if blocks else tiles.keys)
     constants = (mask.block_size, is_masked, mask.mask == "causal_valid")
-    launch(attend, (heads * count, parts), tensors, (*by_head, *sizes), constants, tiles.warps, tiles.stages)
-    if parts > 1:
-        joined = (partial_outputs, partial_log_sums, output, log_sums)
-        launch(merge, heads * q_len, joined, (q_len, parts, head_dim), (power_of_two(parts), width))
-    return output, log_sums
+    return _Plan(
+        Launch(attend, (heads * count, parts), (*by_head, *sizes), constants, tiles.warps, tiles.stages, views),
+        Launch(merge, heads * q_len, (q_len, parts, head_dim), (power_of_two(parts), width)) if parts > 1 else None,
+        parts,
+        None if views else tiled,
+    )
 
 
 def backward(operands: Operands, output: Tensor, log_sums: Tensor, incoming: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -125,8 +144,11 @@ def _width(q: Tensor) -> int:
     return max(power_of_two(q.shape[3]), 32 if q.itemsize == 1 else 16)
 
 
-def _described(tensor: Tensor, rows: int, cols: int) -> TensorDescriptor | tuple[object, ...]:
-    batch, heads, length, width = tensor.shape
-    if architecture() < HOPPER:
-        return tensor, batch * heads, length, width, tl.constexpr(rows), tl.constexpr(cols)
-    return TensorDescriptor(tensor, [batch * heads, length, width], [length * width, width, 1], [1, rows, cols])
+def _view(shape: tuple[int, ...], tile: tuple[int, int]) -> View:
+    batch, heads, length, width = shape
+    return View((batch * heads, length, width), (length * width, width, 1), (1, *tile))
+
+
+def _described(tensor: Tensor, rows: int, cols: int) -> object:
+    view = _view(tensor.shape, (rows, cols))
+    return (tensor, *view.shape, tl.constexpr(rows), tl.constexpr(cols)) if architecture() < HOPPER else view.of(tensor)

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from opbench.sdk import is_interpreting_triton, refuse_second_derivative
+from opbench_triton.launching import launch
 from opbench_triton.matmul.kernels import load_tile
 from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import ceil_div
@@ -65,7 +66,7 @@ def multiply_by_group(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
     grid = (ceil_div(height, _SIDE) * ceil_div(width, _SIDE), len(offsets))
     operands = (left.contiguous(), right.contiguous(), offsets.contiguous(), out)
     step = _STEP_BYTES // left.itemsize
-    _multiply_groups[grid](*operands, height, width, _SIDE, step, num_warps=8, num_stages=3, enable_fp_fusion=True)
+    launch(_multiply_groups, grid, operands, (height, width), (_SIDE, step), warps=8)
     return out
 
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from opbench.sdk import MX_BLOCK
+from opbench_triton.launching import launch
 from opbench_triton.tiling import ceil_div, clamp, power_of_two
 
 BLOCK = tl.constexpr(MX_BLOCK)
@@ -60,18 +61,8 @@ def expand_mx(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     blocks = scales.shape[-1]
     out = values.new_empty((*values.shape[:-1], blocks * MX_BLOCK), dtype=torch.bfloat16)
     row_count, rows, across = scales.numel() // blocks, 16, _TILE_VALUES // 16 // MX_BLOCK
-    grid = (ceil_div(row_count, rows) * ceil_div(blocks, across),)
-    _expand_mx[grid](
-        values.contiguous(),
-        scales.contiguous(),
-        out,
-        row_count,
-        values.shape[-1],
-        blocks,
-        rows,
-        across,
-        enable_fp_fusion=True,
-    )
+    programs, tensors = ceil_div(row_count, rows) * ceil_div(blocks, across), (values.contiguous(), scales.contiguous())
+    launch(_expand_mx, programs, (*tensors, out), (row_count, values.shape[-1], blocks), (rows, across))
     return out
 
 
@@ -96,7 +87,6 @@ def quantize_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """int8 values and a scale a row, as `opbench.quantize` gives them."""
     rows, depth = x.shape
     values, scales = x.new_empty(x.shape, dtype=torch.int8), x.new_empty((rows, 1), dtype=torch.float32)
-    _quantize_rows[(rows,)](
-        x.contiguous(), values, scales, depth, clamp(power_of_two(depth), 256, 1024), num_warps=2, enable_fp_fusion=True
-    )
+    width = clamp(power_of_two(depth), 256, 1024)
+    launch(_quantize_rows, rows, (x.contiguous(), values, scales), (depth,), (width,), warps=2)
     return values, scales

@@ -2,18 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from opbench import Case, Unsupported
 from opbench_ops_matmul.grouped import expert_of_each_row
 from opbench_ops_matmul.sorted_moe import sorted_moe
 from opbench_ops_matmul.tiers import tier_of
-from opbench_triton.launching import contiguous, is_tracked, launch, on_own_device
+from opbench_triton.launching import Launch, View, contiguous, is_tracked, planned
 from opbench_triton.matmul import formats, kernels, plans
 from opbench_triton.matmul.backward import Product
 from opbench_triton.matmul.plans import HOPPER, Gpu, ProductPlan, ProductShape
@@ -28,6 +27,19 @@ _MOST_ROWS_FOR_FUSED_MX = 128
 _TMA_ALIGNMENT = 16
 _ADDED_AT_ONCE = 512
 _KINDS: dict[torch.dtype, plans.Kind] = {torch.int8: "int8", torch.float8_e4m3fn: "fp8", torch.float32: "fp32"}
+
+
+class _Launches(NamedTuple):
+    """A product for operands of given sizes and layouts."""
+
+    multiply: Launch
+    list_row_tiles: Launch | None
+    add_splits: Launch | None
+    arrange_x: Callable[[Tensor], Tensor] | None
+    arrange_weight: Callable[[Tensor], Tensor] | None
+    out_shape: tuple[int, int]
+    splits: int
+    table_size: int
 
 
 def build(case: Case) -> Callable[..., Tensor]:
@@ -51,7 +63,7 @@ def build_for(case: Case, gpu: Gpu) -> Callable[..., Tensor]:
         case.record("resolved_backend", f"triton ({tier.format} emulated)")
     if tier.format == "fp8":
         case.record("fast_accumulation", True)
-    return on_own_device(functools.partial(product if tier.format else _differentiable, gpu))
+    return functools.partial(product if tier.format else _differentiable, gpu)
 
 
 def build_moe(case: Case) -> Callable[..., Tensor]:
@@ -79,80 +91,88 @@ def product(
     choose: Callable[[ProductShape, Gpu], ProductPlan] = plans.choose,
 ) -> Tensor:
     """Launches a dense or grouped product. Takes the arguments of either op."""
-    rows, cols, dtype = x.shape[0], weight.shape[-1], x.dtype if weight_scale is None else torch.bfloat16
+    rows, cols = x.shape[0], weight.shape[-1]
     if not x.numel() or not cols:
-        zeros = x.new_zeros((rows, cols), dtype=dtype)
+        zeros = x.new_zeros((rows, cols), dtype=x.dtype if weight_scale is None else torch.bfloat16)
         return zeros if bias is None else zeros + (bias if offsets is None else bias[expert_of_each_row(offsets, rows)])
-    out = x.new_empty((rows, _rounded_up(cols, kernels.OUT_MULTIPLE)), dtype=dtype)
     experts = 0 if offsets is None else len(offsets)
-    weight_scale = None if weight_scale is None else weight_scale.mT.contiguous()
-    if weight_scale is not None and x_scale is None:
+    if is_scaled := weight_scale is not None:
+        x, weight, x_scale, weight_scale = _multipliable(x, weight, x_scale, weight_scale, experts)
+    key = (
+        (choose, gpu, experts, weight_scale is None),
+        (x.shape, x.stride(), x.dtype, x.data_ptr() % _TMA_ALIGNMENT),
+        (weight.shape, weight.stride(), weight.dtype, weight.data_ptr() % _TMA_ALIGNMENT),
+    )
+    multiply, list_row_tiles, add_splits, arrange_x, arrange_weight, shape, splits, table_size = planned(
+        key, _plan, gpu, choose, x, weight, experts, weight_scale is not None
+    )
+    out = x.new_empty(*shape, dtype=torch.bfloat16) if is_scaled else x.new_empty(*shape)
+    parts, table = out.new_empty(splits, *shape, dtype=torch.float32) if add_splits else out, None
+    if list_row_tiles and offsets is not None:
+        table = offsets.new_empty(table_size, dtype=torch.int32)
+        list_row_tiles(offsets.contiguous(), table)
+    x, weight = arrange_x(x) if arrange_x else x, arrange_weight(weight) if arrange_weight else weight
+    multiply(x, weight, parts, x_scale, weight_scale, contiguous(bias), table)
+    if add_splits:
+        add_splits(parts, out)
+    return out if shape[1] == cols else out[:, :cols].contiguous()
+
+
+def _multipliable(
+    x: Tensor, weight: Tensor, x_scale: Tensor | None, weight_scale: Tensor, experts: int
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """A quantised tier's operands and scales, as the kernel takes them."""
+    weight_scale = weight_scale.mT.contiguous()
+    if x_scale is None:
         x, x_scale = formats.quantize_rows(x)
-    elif weight_scale is not None and x_scale is not None and x_scale.dtype == torch.uint8:
+    elif x_scale.dtype == torch.uint8:
         x, x_scale = formats.expand_mx(x, x_scale), None
-        if rows > _MOST_ROWS_FOR_FUSED_MX * max(experts, 1):
-            weight, weight_scale = formats.expand_mx(weight.mT, weight_scale).mT, None
-    kind = _KINDS.get(x.dtype, "half" if weight_scale is None else "mx")
-    plan = choose(ProductShape(kind, rows, cols, x.shape[1] * x.itemsize, experts), gpu)
-    parts = out if plan.splits == 1 else out.new_empty((plan.splits, *out.shape), dtype=torch.float32)
-    x_scale = contiguous(x_scale)
-    _multiply(gpu, plan, x, weight, parts, x_scale, weight_scale, offsets, bias)
-    if plan.splits > 1:
-        count, constants = out.numel(), (power_of_two(plan.splits), _ADDED_AT_ONCE)
-        launch(kernels.add_splits, ceil_div(count, _ADDED_AT_ONCE), (parts, out), (count, plan.splits), constants)
-    return out if out.shape[1] == cols else out[:, :cols].contiguous()
+        if len(x) > _MOST_ROWS_FOR_FUSED_MX * max(experts, 1):
+            return x, formats.expand_mx(weight.mT, weight_scale).mT, None, None
+    return x, weight, contiguous(x_scale), weight_scale
 
 
-def _multiply(
+def _plan(
     gpu: Gpu,
-    plan: ProductPlan,
+    choose: Callable[[ProductShape, Gpu], ProductPlan],
     x: Tensor,
     weight: Tensor,
-    out: Tensor,
-    x_scale: Tensor | None,
-    weight_scale: Tensor | None,
-    offsets: Tensor | None,
-    bias: Tensor | None,
-) -> None:
-    (tile, splits), (row_count, depth), col_count = plan, x.shape, weight.shape[-1]
+    experts: int,
+    has_scales: bool,
+) -> _Launches:
+    (rows, depth), cols = x.shape, weight.shape[-1]
+    kind = _KINDS.get(x.dtype, "mx" if has_scales else "half")
+    tile, splits = choose(ProductShape(kind, rows, cols, depth * x.itemsize, experts), gpu)
     packing = 0 if weight.dtype == x.dtype else 2 if weight.dtype == torch.uint8 else 1
     transposed = weight.itemsize == 1 or not weight.is_contiguous()
     weight = weight.mT if transposed else weight
-    step = tile.depth_bytes // x.itemsize
-    weight_tile = (tile.cols, step // (packing or 1)) if transposed else (step, tile.cols)
-    row_tiles, table = ceil_div(row_count, tile.rows), None
-    if offsets is not None:
-        experts = len(offsets)
-        row_tiles += experts  # At most: each group may end in a partial tile.
-        table = offsets.new_empty(1 + 3 * row_tiles, dtype=torch.int32)
-        kernels.list_row_tiles[(experts,)](
-            offsets.contiguous(), table, experts, power_of_two(experts), tile.rows, num_warps=1, enable_fp_fusion=True
-        )
+    step, width = tile.depth_bytes // x.itemsize, _rounded_up(cols, kernels.OUT_MULTIPLE)
+    row_tiles = ceil_div(rows, tile.rows) + experts  # At most: each group may end in a partial tile.
     # With so few rows, aligning a weight for TMA would take longer than the product.
     tma = gpu.has_tma and (tile.rows > plans.FEWEST_ROWS or _is_aligned(weight))
     # A descriptor cannot stop at the end of a group, and its buffer takes shared memory that other tiles lack.
-    tma_store = tma and offsets is None and splits == 1 and tile.rows >= 128 and tile.residents == 1
-    programs = min(row_tiles * ceil_div(col_count, tile.cols) * splits, gpu.processors * tile.residents)
-    tensors = (
-        _described(x, tile.rows, step) if tma else x.contiguous(),
-        _described(weight, *weight_tile) if tma else weight.contiguous(),
-        _described(out, tile.rows, tile.cols // 2) if tma_store else out,
-        x_scale,
-        weight_scale,
-        contiguous(bias),
-        table,
+    tma_store = tma and not experts and splits == 1 and tile.rows >= 128 and tile.residents == 1
+    views = (
+        _view(x, tile.rows, step),
+        _view(weight, tile.cols, step // (packing or 1)) if transposed else _view(weight, step, tile.cols),
+        View((1, rows, width), (rows * width, width, 1), (1, tile.rows, tile.cols // 2)) if tma_store else None,
     )
-    sizes = (row_count, col_count, depth, weight.shape[-1], splits, ceil_div(ceil_div(depth, step), splits))
-    constants = (
-        tile.rows,
-        tile.cols,
-        step,
-        tl.int32 if x.dtype == torch.int8 else tl.float32,
-        packing,
-        transposed,
-        tma,
+    programs = min(row_tiles * ceil_div(cols, tile.cols) * splits, gpu.processors * tile.residents)
+    sizes = (rows, cols, depth, weight.shape[-1], splits, ceil_div(ceil_div(depth, step), splits))
+    sums = tl.int32 if x.dtype == torch.int8 else tl.float32
+    constants = (tile.rows, tile.cols, step, sums, packing, transposed, tma)
+    listing = (kernels.list_row_tiles, experts, (experts,), (power_of_two(experts), tile.rows))
+    adding = ((rows * width, splits), (power_of_two(splits), _ADDED_AT_ONCE))
+    return _Launches(
+        Launch(kernels.multiply, programs, sizes, constants, tile.warps, tile.stages, views if tma else ()),
+        Launch(*listing, warps=1) if experts else None,
+        Launch(kernels.add_splits, ceil_div(rows * width, _ADDED_AT_ONCE), *adding) if splits > 1 else None,
+        _arrangement(x, tma, transposed=False),
+        _arrangement(weight, tma, transposed=transposed),
+        (rows, width),
+        splits,
+        1 + 3 * row_tiles,
     )
-    launch(kernels.multiply, programs, tensors, sizes, constants, tile.warps, tile.stages)
 
 
 def _rounded_up(count: int, multiple: int) -> int:
@@ -164,10 +184,26 @@ def _is_aligned(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and row_bytes % _TMA_ALIGNMENT == tensor.data_ptr() % _TMA_ALIGNMENT == 0
 
 
-def _described(tensor: Tensor, rows: int, cols: int) -> Any:
-    """A descriptor of a stack of matrices. Unaligned rows are copied first, which beats loading them in place."""
+def _pitch(tensor: Tensor) -> int:
+    return _rounded_up(tensor.shape[-1], _TMA_ALIGNMENT // tensor.itemsize)
+
+
+def _view(tensor: Tensor, rows: int, cols: int) -> View:
+    """A stack of matrices with aligned rows."""
     *layers, height, width = tensor.shape
-    pitch = _rounded_up(width, _TMA_ALIGNMENT // tensor.itemsize)
-    if not _is_aligned(tensor):
-        tensor = tensor.new_empty((*layers, height, pitch))[..., :width].copy_(tensor)
-    return TensorDescriptor(tensor, [*(layers or [1]), height, width], [height * pitch, pitch, 1], [1, rows, cols])
+    return View((*(layers or [1]), height, width), (height * _pitch(tensor), _pitch(tensor), 1), (1, rows, cols))
+
+
+def _arrangement(tensor: Tensor, tma: bool, *, transposed: bool) -> Callable[[Tensor], Tensor] | None:
+    """What copies such an operand to where the kernel can load it, unless it can as it is.
+
+    For TMA, copying unaligned rows beats loading them in place.
+    """
+    if _is_aligned(tensor) if tma else tensor.is_contiguous():
+        return None
+    return functools.partial(_copied, _pitch(tensor) if tma else tensor.shape[-1], transposed)
+
+
+def _copied(pitch: int, transposed: bool, tensor: Tensor) -> Tensor:
+    tensor = tensor.mT if transposed else tensor
+    return tensor.new_empty((*tensor.shape[:-1], pitch))[..., : tensor.shape[-1]].copy_(tensor)
