@@ -124,6 +124,7 @@ def launcher(driver, monkeypatch):
     driver.utils.get_device_properties = lambda _: {"max_shared_mem": 2**18}
     monkeypatch.setattr(nvidia, "compile_module_from_src", lambda **_: driver.utils)
     monkeypatch.setattr(nvidia, "library_dirs", list)
+    monkeypatch.setattr(launching, "_plans", {})
     monkeypatch.setattr(nvidia, "PyKernelArg", dict, raising=False)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda _: driver.device, raising=False)
@@ -178,7 +179,7 @@ def test_a_kept_plan_gives_the_launcher_what_a_new_one_would_through_triton(op, 
             wanted.append(launched(*each))
     for each in calls:
         launched(*each)
-    if launching._RELEASE in launching._KNOWN_RELEASES:
+    if launching.IS_KNOWN_RELEASE:
         monkeypatch.setattr(nvidia.CudaLauncher, "__call__", None)
     assert [launched(*each) for each in calls] == wanted
     assert all(wanted)

@@ -21,8 +21,8 @@ _INTERPRETED = is_interpreting_triton()
 if _INTERPRETED:
     interpret_triton()
 _RELEASE = ".".join(triton.__version__.split(".")[:2])
-_KNOWN_RELEASES = ("3.6", "3.7")
-"""Those whose launcher in C is called directly. Others are called through the Python around it."""
+IS_KNOWN_RELEASE = _RELEASE in ("3.6", "3.7")
+"""Whether to use what Triton changes between releases: its launcher in C, and Gluon."""
 MOST_KEPT = 4096
 
 Plan = TypeVar("Plan")
@@ -37,10 +37,17 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
+    layout: Hashable = None
+    """For a kernel in Gluon, the block's layout in shared memory."""
 
-    def of(self, tensor: Any) -> TensorDescriptor:
+    def of(self, tensor: Tensor) -> object:
         """The descriptor of a tensor."""
-        return TensorDescriptor(tensor, list(self.shape), list(self.strides), list(self.block))
+        sizes = (list(self.shape), list(self.strides), list(self.block))
+        if self.layout is None:
+            return TensorDescriptor(tensor, *sizes)
+        from triton.experimental.gluon.nvidia import hopper
+
+        return hopper.TensorDescriptor(tensor, *sizes, self.layout)
 
 
 class Launch:
@@ -72,33 +79,33 @@ class Launch:
         self._kernel, self._grid = kernel, (programs, 1) if isinstance(programs, int) else programs
         self._numbers, self._constants, self._warps, self._stages = numbers, constants, warps, stages
         self._views = views
-        self._bound: dict[Hashable, Callable[[int, list[Any]], None]] = {}
+        self._bound: dict[Hashable, Callable[[list[Any]], bool]] = {}
 
     def __call__(self, *tensors: Any) -> None:
         """Launches on these tensors. Each may also be `None`, or a tuple of arguments."""
         if _INTERPRETED or is_compiling():
             # torch.compile would take another option for an argument.
             self._kernel[self._grid](*self._arguments(tensors), num_warps=self._warps, num_stages=self._stages)
-            return
-        active = driver.active
-        device = active.get_current_device()
-        kinds, addresses = [device], []
+        else:
+            self.run(tensors)
+
+    def run(self, tensors: tuple[Any, ...]) -> None:
+        """Launches a compiled kernel, outside torch.compile."""
+        kinds: tuple[Hashable, ...] = ()
+        addresses = []
         for each in tensors:
             if each is None:
-                kinds.append(None)
+                kinds += (None,)
             elif isinstance(each, Tensor):
                 address = each.data_ptr()
-                kinds.append((each.dtype, address % 16 == 0, each.get_device()))
+                kinds += (each.dtype, address % 16 == 0, each.get_device())
                 each = address
             else:
-                kinds.append(_kind(each))
+                kinds += (_kind(each),)
             addresses.append(each)
-        bound = self._bound.get(key := tuple(kinds))
-        # Only Triton's own dispatch calls a profiler's hooks.
-        if bound is None or getattr(hook := knobs.runtime.launch_enter_hook, "calls", hook):
-            self._dispatch(key, tensors)
-        else:
-            bound(active.get_current_stream(device), addresses)
+        bound = self._bound.get(kinds)
+        if bound is None or not bound(addresses):
+            self._dispatch(kinds, tensors)
 
     def _arguments(self, tensors: Iterable[Any]) -> list[Any]:
         arguments = [*tensors, *self._numbers, *self._constants]
@@ -109,14 +116,16 @@ class Launch:
 
     def _dispatch(self, kinds: tuple[Any, ...], tensors: tuple[Any, ...]) -> None:
         """Launches the slow way, and binds the kernel for later tensors of these kinds."""
-        if (own := _other_device(tensors, kinds[0])) is not None:
+        device = driver.active.get_current_device()
+        if (own := _other_device(tensors, device)) is not None:
             with torch.cuda.device(own):
-                self(*tensors)
+                self.run(tensors)
             return
-        arguments, blocks = self._arguments(tensors), tuple(view and view.block for view in self._views)
+        arguments, blocks = self._arguments(tensors), tuple(view and view[2:] for view in self._views)
         options = (self._warps, self._stages, self._constants, blocks)
-        variant = (self._kernel.fn, kinds, options, *map(_kind, self._numbers))
+        variant = (self._kernel.fn, device, kinds, options, *map(_kind, self._numbers))
         compiled = _compiled.get(variant)
+        # Only Triton's own dispatch calls a profiler's hooks.
         if compiled is None or getattr(hook := knobs.runtime.launch_enter_hook, "calls", hook):
             compiled = self._kernel[self._grid](
                 *arguments, num_warps=self._warps, num_stages=self._stages, enable_fp_fusion=True
@@ -124,7 +133,7 @@ class Launch:
             if compiled is not None and compiled.function is not None:  # Else it was only compiled, and not loaded.
                 _compiled[variant] = compiled
             return
-        stream = driver.active.get_current_stream(kinds[0])
+        stream = driver.active.get_current_stream(device)
         compiled.run(*self._grid, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
         if _can_bind(compiled, tensors):
             self._bound[kinds] = _bind(compiled, self._grid, self._views, arguments[len(tensors) :])
@@ -133,7 +142,7 @@ class Launch:
 def _can_bind(compiled: Any, tensors: tuple[Any, ...]) -> bool:
     """Whether bare addresses will do. Only given a tensor does the launcher make sure that the GPU can reach it."""
     return (
-        _RELEASE in _KNOWN_RELEASES
+        IS_KNOWN_RELEASE
         and isinstance(compiled.run, nvidia.CudaLauncher)
         and not (compiled.run.global_scratch_size or compiled.run.profile_scratch_size)
         and all(each.is_cuda if isinstance(each, Tensor) else type(each) is not TensorDescriptor for each in tensors)
@@ -142,27 +151,39 @@ def _can_bind(compiled: Any, tensors: tuple[Any, ...]) -> bool:
 
 def _bind(
     compiled: Any, grid: tuple[int, int], views: tuple[View | None, ...], rest: list[Any]
-) -> Callable[[int, list[Any]], None]:
-    """A function of a stream and the tensors' addresses, which calls a kernel's launcher in C."""
-    run, (across, down), launcher, described = compiled.run, grid, _launcher_in_c(compiled.run), []
+) -> Callable[[list[Any]], bool]:
+    """A function of the tensors' addresses that calls a kernel's launcher in C, and says whether it could."""
+    current_device, current_stream, runtime = (
+        driver.active.get_current_device,
+        driver.active.get_current_stream,
+        knobs.runtime,
+    )
+    device = current_device()
+    if current_device is torch.cuda.current_device:  # That first sees to CUDA's start, which is long past.
+        current_device = torch._C._cuda_getDevice
+    run, (across, down), launcher = compiled.run, grid, _launcher_in_c(compiled.run)
+    described: list[tuple[slice, int, _Encoding]] = []
     formats = iter(compiled.metadata.tensordesc_meta or ())
     for place, view in enumerate(views):
         if view is not None:  # The last first, since each becomes several arguments.
             described.insert(0, (slice(place, place + 1), place, _Encoding(view, next(formats, None))))
-    settled = (compiled.function, run.launch_cooperative_grid, run.launch_pdl)
+    settled: tuple[Any, ...] = (compiled.function, run.launch_cooperative_grid, run.launch_pdl)
     if is_spread := _RELEASE == "3.6":
         settled += (None, None, compiled.packed_metadata, None, None, None)
     else:
         settled += (compiled.packed_metadata, None, None, None, None, None, run.arg_annotations, run.kernel_signature)
 
-    def bound(stream: int, arguments: list[Any]) -> None:
+    def bound(arguments: list[Any]) -> bool:
+        if current_device() != device or getattr(hook := runtime.launch_enter_hook, "calls", hook):
+            return False
         for places, place, encoding in described:
             arguments[places] = _encoded(encoding, arguments[place])
         arguments += rest
         if is_spread:
-            launcher(across, down, 1, stream, *settled, *arguments)
+            launcher(across, down, 1, current_stream(device), *settled, *arguments)
         else:
-            launcher(across, down, 1, stream, *settled, arguments)
+            launcher(across, down, 1, current_stream(device), *settled, arguments)
+        return True
 
     return bound
 
@@ -231,7 +252,7 @@ def launch(
         Launch(kernel, programs, numbers, constants, warps, stages)(*tensors)
         return
     key = (kernel.fn, programs, numbers, constants, warps, stages, *map(type, numbers))  # 1, 1.0 and True are equal.
-    (_plans.get(key) or planned(key, Launch, kernel, programs, numbers, constants, warps, stages))(*tensors)
+    (_plans.get(key) or planned(key, Launch, kernel, programs, numbers, constants, warps, stages)).run(tensors)
 
 
 def _kind(argument: Any) -> Hashable:
@@ -244,7 +265,7 @@ def _kind(argument: Any) -> Hashable:
         return argument.base.dtype, *argument.block_shape
     if isinstance(argument, tuple):
         return tuple(map(_kind, argument))
-    return repr(argument) if isinstance(argument, tl.constexpr) else type(argument)
+    return repr(argument) if isinstance(argument, tl.constexpr) else type(argument).__name__
 
 
 def _other_device(arguments: Iterable[Any], current: object) -> int | None:

@@ -37,7 +37,7 @@ def list_row_tiles(
 
 
 @triton.jit
-def _locate(
+def locate(
     tile: int,
     table: tl.tensor,
     row_tiles: int,
@@ -132,7 +132,7 @@ def multiply(
     # The stores count tiles for themselves: sharing `tile` would tie them to the loads, which run stages ahead.
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=OVERLAP):
-        split, expert, row, end, col = _locate(tile, table, row_tiles, row_count, col_count, ROWS, COLS)
+        split, expert, row, end, col = locate(tile, table, row_tiles, row_count, col_count, ROWS, COLS)
         total = tl.zeros((COLS, ROWS) if PACKING else (ROWS, COLS), SUM)
         for step in range(steps):
             at = (split * steps + step) * DEPTH
@@ -152,7 +152,7 @@ def multiply(
                 left, right = left.to(tl.float32), right.to(tl.float32)
             total = tl.dot(left, right, total, input_precision="ieee", out_dtype=SUM)
         finished += tl.num_programs(0)
-        split, expert, row, end, col = _locate(finished, table, row_tiles, row_count, col_count, ROWS, COLS)
+        split, expert, row, end, col = locate(finished, table, row_tiles, row_count, col_count, ROWS, COLS)
         result = (total.T if PACKING else total).to(tl.float32)
         if x_scale is not None and weight_scale is not None:
             rows, cols = row + tl.arange(0, ROWS), col + tl.arange(0, COLS)

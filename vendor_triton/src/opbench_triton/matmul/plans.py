@@ -21,6 +21,8 @@ class Gpu(NamedTuple):
     arch: int
     processors: int
     shared_bytes: int
+    runs_groups: bool = False
+    """Whether it can run the kernel in `hopper`."""
 
     @property
     def has_tma(self) -> bool:
@@ -50,6 +52,9 @@ class Tile(NamedTuple):
     """Programs on each multiprocessor."""
     pace: float
     """Microseconds of a multiprocessor for each 128 bytes of depth."""
+    groups: int = 0
+    """The warpgroups that multiply in the kernel in `hopper`; 0 for the general kernel."""
+    swapped: bool = False
 
 
 class ProductPlan(NamedTuple):
@@ -101,6 +106,13 @@ GROUPED_TILES = TILES | {
     "half": (*_GROUPED_TILES, Tile(128, 256, 128, warps=8, stages=4, residents=1, pace=0.65)),
     "int8": _GROUPED_TILES,
 }
+HOPPER_TILES = (
+    Tile(16, 64, 256, warps=4, stages=8, residents=1, pace=0.1, groups=1, swapped=True),
+    Tile(64, 64, 256, warps=4, stages=6, residents=1, pace=0.12, groups=1),
+    Tile(160, 128, 128, warps=4, stages=5, residents=1, pace=0.4, groups=2, swapped=True),
+    Tile(128, 192, 128, warps=4, stages=5, residents=1, pace=0.47, groups=2),
+    Tile(128, 256, 128, warps=4, stages=4, residents=1, pace=0.62, groups=2),
+)
 FEWEST_ROWS = 16
 HOPPER = 90
 
@@ -130,6 +142,8 @@ def candidates(problem: ProductShape, gpu: Gpu) -> Iterator[ProductPlan]:
     """
     fewest = ceil_div(problem.depth_bytes, LONGEST_FAST_SUM) if problem.kind == "fp8" else 1
     tiles = (GROUPED_TILES if problem.experts else TILES)[problem.kind]
+    if gpu.runs_groups and problem.kind == "half" and not problem.experts:
+        tiles = HOPPER_TILES
     for tile in (option for option in tiles if problem.rows > FEWEST_ROWS or option.rows == FEWEST_ROWS):
         for splits in range(fewest, max(fewest, 1 if problem.experts else _MOST_SPLITS) + 1):
             if splits == 1 or tile.rows * tile.cols <= _LARGEST_SPLIT_TILE:

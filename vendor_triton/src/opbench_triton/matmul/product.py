@@ -9,10 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from opbench import Case, Unsupported
+from opbench.sdk import is_interpreting_triton
 from opbench_ops_matmul.grouped import expert_of_each_row
 from opbench_ops_matmul.sorted_moe import sorted_moe
 from opbench_ops_matmul.tiers import tier_of
-from opbench_triton.launching import Launch, View, contiguous, is_tracked, planned
+from opbench_triton.launching import IS_KNOWN_RELEASE, Launch, View, contiguous, is_tracked, planned
 from opbench_triton.matmul import formats, kernels, plans
 from opbench_triton.matmul.backward import Product
 from opbench_triton.matmul.plans import HOPPER, Gpu, ProductPlan, ProductShape
@@ -32,7 +33,7 @@ _KINDS: dict[torch.dtype, plans.Kind] = {torch.int8: "int8", torch.float8_e4m3fn
 class _Launches(NamedTuple):
     """A product for operands of given sizes and layouts."""
 
-    multiply: Launch
+    multiply: Callable[..., None]
     list_row_tiles: Launch | None
     add_splits: Launch | None
     arrange_x: Callable[[Tensor], Tensor] | None
@@ -45,7 +46,9 @@ class _Launches(NamedTuple):
 def build(case: Case) -> Callable[..., Tensor]:
     """The product for a case on its own GPU."""
     major, minor = torch.cuda.get_device_capability(case.device) if case.device.type == "cuda" else divmod(HOPPER, 10)
-    return build_for(case, Gpu(10 * major + minor, multiprocessors(case.device), shared_memory(case.device)))
+    arch, is_gpu = 10 * major + minor, case.device.type == "cuda" and not is_interpreting_triton()
+    runs_groups = arch == HOPPER and is_gpu and IS_KNOWN_RELEASE
+    return build_for(case, Gpu(arch, multiprocessors(case.device), shared_memory(case.device), runs_groups))
 
 
 def build_for(case: Case, gpu: Gpu) -> Callable[..., Tensor]:
@@ -91,6 +94,9 @@ def product(
     choose: Callable[[ProductShape, Gpu], ProductPlan] = plans.choose,
 ) -> Tensor:
     """Launches a dense or grouped product. Takes the arguments of either op."""
+    if torch.compiler.is_compiling():  # It can trace neither a choice by address nor a kernel in Gluon.
+        untraced: Callable[..., Tensor] = torch.compiler.disable(product)
+        return untraced(gpu, x, weight, offsets, x_scale, weight_scale, bias, choose)
     rows, cols = x.shape[0], weight.shape[-1]
     if not x.numel() or not cols:
         zeros = x.new_zeros((rows, cols), dtype=x.dtype if weight_scale is None else torch.bfloat16)
@@ -99,12 +105,12 @@ def product(
     if is_scaled := weight_scale is not None:
         x, weight, x_scale, weight_scale = _multipliable(x, weight, x_scale, weight_scale, experts)
     key = (
-        (choose, gpu, experts, weight_scale is None),
+        (choose, gpu, experts, weight_scale is None, bias is None),
         (x.shape, x.stride(), x.dtype, x.data_ptr() % _TMA_ALIGNMENT),
         (weight.shape, weight.stride(), weight.dtype, weight.data_ptr() % _TMA_ALIGNMENT),
     )
     multiply, list_row_tiles, add_splits, arrange_x, arrange_weight, shape, splits, table_size = planned(
-        key, _plan, gpu, choose, x, weight, experts, weight_scale is not None
+        key, _plan, gpu, choose, x, weight, experts, weight_scale is not None, bias is not None
     )
     out = x.new_empty(*shape, dtype=torch.bfloat16) if is_scaled else x.new_empty(*shape)
     parts, table = out.new_empty(splits, *shape, dtype=torch.float32) if add_splits else out, None
@@ -139,32 +145,40 @@ def _plan(
     weight: Tensor,
     experts: int,
     has_scales: bool,
+    has_bias: bool,
 ) -> _Launches:
     (rows, depth), cols = x.shape, weight.shape[-1]
     kind = _KINDS.get(x.dtype, "mx" if has_scales else "half")
-    tile, splits = choose(ProductShape(kind, rows, cols, depth * x.itemsize, experts), gpu)
+    tile, splits = plan = choose(ProductShape(kind, rows, cols, depth * x.itemsize, experts), gpu)
     packing = 0 if weight.dtype == x.dtype else 2 if weight.dtype == torch.uint8 else 1
     transposed = weight.itemsize == 1 or not weight.is_contiguous()
     weight = weight.mT if transposed else weight
     step, width = tile.depth_bytes // x.itemsize, _rounded_up(cols, kernels.OUT_MULTIPLE)
     row_tiles = ceil_div(rows, tile.rows) + experts  # At most: each group may end in a partial tile.
     # With so few rows, aligning a weight for TMA would take longer than the product.
-    tma = gpu.has_tma and (tile.rows > plans.FEWEST_ROWS or _is_aligned(weight))
-    # A descriptor cannot stop at the end of a group, and its buffer takes shared memory that other tiles lack.
-    tma_store = tma and not experts and splits == 1 and tile.rows >= 128 and tile.residents == 1
+    tma = gpu.has_tma and (tile.rows > plans.FEWEST_ROWS or tile.groups > 0 or _is_aligned(weight))
     views = (
         _view(x, tile.rows, step),
         _view(weight, tile.cols, step // (packing or 1)) if transposed else _view(weight, step, tile.cols),
-        View((1, rows, width), (rows * width, width, 1), (1, tile.rows, tile.cols // 2)) if tma_store else None,
+        View((splits, rows, width), (rows * width, width, 1), (1, tile.rows, tile.cols // 2)),
     )
-    programs = min(row_tiles * ceil_div(cols, tile.cols) * splits, gpu.processors * tile.residents)
-    sizes = (rows, cols, depth, weight.shape[-1], splits, ceil_div(ceil_div(depth, step), splits))
-    sums = tl.int32 if x.dtype == torch.int8 else tl.float32
-    constants = (tile.rows, tile.cols, step, sums, packing, transposed, tma)
+    if tile.groups:
+        from opbench_triton.matmul.cuts import launch_in_groups  # Gluon differs from one release to the next.
+
+        multiply = launch_in_groups(gpu, plan, *views, transposed=transposed, has_bias=has_bias)
+    else:
+        # A descriptor cannot stop at the end of a group, and its buffer takes shared memory that other tiles lack.
+        tma_store = not experts and splits == 1 and tile.rows >= 128 and tile.residents == 1
+        programs = min(row_tiles * ceil_div(cols, tile.cols) * splits, gpu.processors * tile.residents)
+        sizes = (rows, cols, depth, weight.shape[-1], splits, ceil_div(ceil_div(depth, step), splits))
+        sums = tl.int32 if x.dtype == torch.int8 else tl.float32
+        constants = (tile.rows, tile.cols, step, sums, packing, transposed, tma)
+        described = views[: 0 if not tma else 3 if tma_store else 2]
+        multiply = Launch(kernels.multiply, programs, sizes, constants, tile.warps, tile.stages, described)
     listing = (kernels.list_row_tiles, experts, (experts,), (power_of_two(experts), tile.rows))
     adding = ((rows * width, splits), (power_of_two(splits), _ADDED_AT_ONCE))
     return _Launches(
-        Launch(kernels.multiply, programs, sizes, constants, tile.warps, tile.stages, views if tma else ()),
+        multiply,
         Launch(*listing, warps=1) if experts else None,
         Launch(kernels.add_splits, ceil_div(rows * width, _ADDED_AT_ONCE), *adding) if splits > 1 else None,
         _arrangement(x, tma, transposed=False),
