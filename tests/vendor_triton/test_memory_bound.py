@@ -6,6 +6,7 @@ import torch
 import opbench
 from opbench import Case, Unsupported
 from opbench.sdk import registry
+from opbench_triton import clusters
 from support.compiling import compiled_for, resources
 from support.memory_bound import (
     ACTIVATIONS,
@@ -97,16 +98,17 @@ def test_gelu_is_as_exact_as_with_erf(monkeypatch, tmp_path):
         ("rms_norm", {"cols": 8192, "dtype": "fp32"}, "whole_rows gradients add_shares"),
         ("layer_norm", {"cols": 96}, "whole_rows gradients add_shares"),
         ("layer_norm", {"cols": 65536}, "long_rows project_long_rows gradients add_shares"),
-        ("softmax", {"cols": 65536, "dtype": "fp16"}, "probabilities gradient"),
+        ("softmax", {"cols": 65536, "dtype": "fp16"}, "long_rows long_rows"),
+        ("softmax", {"cols": 96}, "whole_rows whole_rows"),
         ("geglu", {}, "activate differentiate"),
         ("gelu", {}, "activate differentiate"),
         ("modulated_layer_norm", {"tokens": 2}, "whole_rows gradients add_shares"),
         (
             "fused_add_rms_norm",
             {"rows": 1, "cols": 32768},
-            "chunk_moments normalise_chunks project_long_rows gradients add_shares",
+            "long_rows long_rows project_long_rows gradients add_shares",
         ),
-        ("softmax", {"rows": 1, "cols": 32768}, "reduce_chunks finish_chunks reduce_chunks finish_chunks"),
+        ("softmax", {"rows": 1, "cols": 32768}, "long_rows long_rows long_rows long_rows"),
         ("rope", {"tokens": 2}, "rotate rotate"),
         ("cross_entropy", {}, "row_losses add_losses logit_gradients"),
         (BAG, {"vocab_size": 9}, "pool count_ids list_bags sum_groups sum_rows"),
@@ -124,6 +126,22 @@ def test_both_passes_compile(op, params, names):
     assert all(".target sm_90" in kernel.asm["ptx"] for kernel in kernels)
     assert op not in FUSED or not any(resources(kernel)["STACK"] for kernel in kernels)
     assert op != "rope" or "st.global.b16" not in kernels[0].asm["ptx"], "its stores have become narrow"
+
+
+@pytest.mark.parametrize(
+    ("op", "rows", "size"), [("layer_norm", 1, 16), ("fused_add_rms_norm", 2, 4), ("softmax", 2, 4)]
+)
+def test_the_parts_of_a_long_row_are_launched_as_a_cluster(monkeypatch, op, rows, size):
+    monkeypatch.setattr(clusters, "largest_cluster", lambda _: 16)
+    monkeypatch.setattr("opbench_triton.launching._plans", {})
+    described = registry().op(op)
+    case = Case({**described.params, "rows": rows, "cols": 50000, "dtype": "bf16"})
+    with compiled_for(90) as kernels:
+        registry().implementation(op, "triton").build(case)(**described.inputs(case))
+    (kernel,) = set(kernels)
+    assert kernel.packed_metadata[1] == size
+    assert kernel.asm["ptx"].count("st.async") == 1, "a second message would overrun the mailbox's barrier"
+    assert not resources(kernel)["STACK"]
 
 
 @pytest.mark.parametrize("op", [*NORMS, "softmax", BAG])
@@ -151,6 +169,13 @@ def test_presets_pass(op, preset):
 def test_the_fused_kernels_pass(op):
     assert_passes_on_gpu(op, "triton", "odd", ["fp16"], "fwd_bwd")
     assert_passes_on_gpu(op, "triton", "standard", ["bf16"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", [*NORMS, "fused_add_rms_norm", "softmax"])
+def test_few_and_many_long_rows_pass(op):
+    cases = {op: {"rows.cols": [[3, 50257], [1, 300000], [140, 40000]], "dtype": ["bf16", "fp32"]}}
+    assert_correct(opbench.run(cases, backend="triton", mode="fwd_bwd", keys={"check_only": True, "timeout": 300}))
 
 
 @pytest.mark.gpu

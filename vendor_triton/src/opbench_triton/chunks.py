@@ -1,4 +1,4 @@
-"""Shares a long row among programs, where there are too few rows to fill the device.
+"""Shares a long row among programs in a norm's backward pass, where there are too few rows to fill the device.
 
 One kernel reduces each chunk to a pair of numbers. A second joins a row's pairs and writes the results, and it finds
 its input in L2.
@@ -13,22 +13,16 @@ from opbench_triton.tiling import ceil_div, multiprocessors
 CHUNK = tl.constexpr(4096)
 """The values of a chunk."""
 
-_SHORTEST_ROW = 2**15  # One program is done with a shorter row in about the time of a second launch.
+SHORTEST_ROW = 2**15
+"""One program is done with a shorter row in about the time of a second launch."""
+
 _LONGEST_ROW = 2**22  # Every program reads all the pairs of its row.
 
 
 def chunks_of_row(rows: int, cols: int, device: torch.device) -> int:
     """How many chunks each row is cut into, or 0 if whole rows keep the device busy."""
-    is_cut = _SHORTEST_ROW <= cols <= _LONGEST_ROW and rows < multiprocessors(device)
+    is_cut = SHORTEST_ROW <= cols <= _LONGEST_ROW and rows < multiprocessors(device)
     return ceil_div(cols, CHUNK.value) if is_cut else 0
-
-
-@triton.jit
-def own_chunk(COLS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's row, the number of its chunk in that row, and the chunk's columns."""
-    count: tl.constexpr = (COLS + CHUNK - 1) // CHUNK
-    chunk = tl.program_id(0) % count
-    return (tl.program_id(0) // count).to(tl.int64), chunk, chunk * CHUNK + tl.arange(0, CHUNK)
 
 
 @triton.jit
@@ -39,10 +33,10 @@ def store_pair(pairs: tl.tensor, first: tl.tensor, second: tl.tensor) -> None:
 
 
 @triton.jit
-def load_pairs(pairs: tl.tensor, row: tl.tensor, COLS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The first and second numbers of a row's chunks, and their sizes. All are padded with zeros."""
+def sum_pairs(pairs: tl.tensor, row: tl.tensor, COLS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The sums of the first and of the second numbers of a row's chunks."""
     count: tl.constexpr = (COLS + CHUNK - 1) // CHUNK
     chunk = tl.arange(0, triton.next_power_of_2(count))
     at = pairs + 2 * (row * count + chunk)
-    sizes = tl.where(chunk < count, tl.minimum(COLS - chunk * CHUNK, CHUNK), 0).to(tl.float32)
-    return tl.load(at, chunk < count, other=0.0), tl.load(at + 1, chunk < count, other=0.0), sizes
+    firsts, seconds = tl.load(at, chunk < count, other=0.0), tl.load(at + 1, chunk < count, other=0.0)
+    return tl.sum(firsts), tl.sum(seconds)

@@ -11,10 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from opbench_triton.launching import IS_KNOWN_RELEASE
 from opbench_triton.tiling import multiprocessors
-
-_KNOWN_RELEASES = ("3.6.", "3.7.")
-"""Those whose launcher is known to take the size of a cluster from `packed_metadata`."""
 
 # A mailbox is a barrier that waits for 8 bytes from each program, then a slot for each.
 _OPEN = tl.constexpr("""{
@@ -56,9 +54,7 @@ _READ = tl.constexpr("ld.volatile.shared.v2.f32 {$0, $1}, [$2];")
 @functools.cache
 def largest_cluster(device: torch.device) -> int:
     """The most programs that a cluster may have. Only a whole GPU is sure to have room for more than 8."""
-    if device.type != "cuda" or not triton.__version__.startswith(_KNOWN_RELEASES):
-        return 1
-    if torch.version.hip or torch.cuda.get_device_capability(device)[0] != 9:
+    if device.type != "cuda" or not IS_KNOWN_RELEASE or torch.cuda.get_device_capability(device)[0] != 9:
         return 1
     return 16 if multiprocessors(device) >= 128 else 8
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from opbench import Case
 from opbench.sdk import refuse_second_derivative
 from opbench_triton.launching import is_tracked, launch
-from opbench_triton.parts import by_thread, choose_cut, columns, exchange, launch_in_parts, own_part, prepare_exchange, widened_anew
+from opbench_triton.parts import by_thread, columns, exchange, launch_in_parts, own_part, prepare_exchange, widened_anew
 from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import Tiling, ceil_div, check_row_length, whole_row_tiling
 
@@ -40,7 +40,7 @@ def add_powers(tops: tl.tensor, sums: tl.tensor, values: tl.tensor) -> tuple[tl.
     The maxima start at `LOWEST`, so that values that are all −∞ add zeros and not NaN.
     """
     higher = tl.maximum(tops, tl.max(values, 1).to(tl.float32))
-    return higher, sums * quick_exp(tops - higher) + tl.sum(quick_exp(widened_anew(values) - higher[:, None]), 1)
+    return higher, sums * quick_exp(tops - higher) + tl.sum(quick_exp(widened_anew(values, "sum") - higher[:, None]), 1)
 
 
 @triton.jit
@@ -88,6 +88,7 @@ def long_rows(
     THREADS: tl.constexpr,
     FINISHES: tl.constexpr,
 ) -> None:
+    """A part's pair is its maximum and Σ exp(x − maximum); or with `dy`, 0 and Σ x · dy."""
     row, part = own_part(PARTS)
     x += row * COLS
     result += row * COLS
@@ -106,7 +107,8 @@ def long_rows(
     tops, sums = exchange(mailbox, pairs, top, total, PARTS, FINISHES)
     if FINISHES:
         top, total = _join(dy, tops, sums)
-        store_rounded(result + kept_col, _finish(dy, widened_anew(kept), widened_anew(kept_incoming), top, total), kept_inside)
+        finished = _finish(dy, widened_anew(kept, "finish"), widened_anew(kept_incoming, "finish"), top, total)
+        store_rounded(result + kept_col, finished, kept_inside)
         # Backwards, since the end is likeliest still to be in a cache.
         for done in range(0, SPAN - KEPT, TILE):
             col, inside = columns(part, KEPT + (SPAN - KEPT - 1) // TILE * TILE - done, TILE, SPAN, COLS)
@@ -119,12 +121,19 @@ def _load(
     x: tl.tensor, dy: tl.tensor, col: tl.tensor, inside: tl.tensor, POLICY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     values = tl.load(x + col, inside, other=-float("inf") if dy is None else 0.0, eviction_policy=POLICY)
-    return values, tl.full([], 0, tl.float32) if dy is None else tl.load(dy + col, inside, other=0.0, eviction_policy=POLICY)
+    incoming = tl.zeros([], tl.float32) if dy is None else tl.load(dy + col, inside, other=0.0, eviction_policy=POLICY)
+    return values, incoming
 
 
 @triton.jit
 def _reduce(
-    x: tl.tensor, dy: tl.tensor, tops: tl.tensor, sums: tl.tensor, values: tl.tensor, incoming: tl.tensor, COLS: tl.constexpr
+    x: tl.tensor,
+    dy: tl.tensor,
+    tops: tl.tensor,
+    sums: tl.tensor,
+    values: tl.tensor,
+    incoming: tl.tensor,
+    COLS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     if dy is None:
         tops, sums = add_powers(tops, sums, by_thread(values, sums.shape[0], COLS, x))
@@ -147,10 +156,12 @@ def _run_pass(x: torch.Tensor, dy: torch.Tensor | None = None) -> torch.Tensor:
     """The softmax of x; or with `dy`, the gradient x · (dy − Σ x · dy) that goes with the softmax x."""
     result, (rows, cols) = torch.empty_like(x), x.shape
     if cols > _WIDEST_TILE:
-        launch_in_parts(long_rows, choose_cut("", x), x, (x, dy, result), (), ())
+        launch_in_parts(long_rows, "softmax" if dy is None else "gradient", (x, dy, result), (), ())
     else:
         tile = choose_tiling(cols, x.itemsize, 1 if dy is None else 2)
-        launch(whole_rows, ceil_div(rows, tile.rows), (x, dy, result), (rows,), (cols, tile.rows, tile.cols), tile.warps)
+        launch(
+            whole_rows, ceil_div(rows, tile.rows), (x, dy, result), (rows,), (cols, tile.rows, tile.cols), tile.warps
+        )
     return result
 
 

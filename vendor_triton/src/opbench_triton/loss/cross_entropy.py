@@ -21,7 +21,7 @@ from opbench_triton.parts import by_thread
 from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import Tiling, ceil_div, check_row_length, clamp, multiprocessors, power_of_two
 
-_BYTES_A_WARP = 2048  # Four loads of 16 bytes a thread.
+_BYTES_A_WARP = 1024  # Two loads of 16 bytes a thread.
 _BACKWARD_BYTES = 8192  # Enough that the divisions of each program count for little.
 _TOTAL_TILE = 4096
 
@@ -32,9 +32,11 @@ def choose_tiling(vocab: int, itemsize: int, has_few_rows: bool) -> Tiling:
 
     Small programs share a multiprocessor, and one loads while another reduces. Few rows need large programs to fill it.
     """
-    warps = clamp(power_of_two(vocab) * itemsize // _BYTES_A_WARP, 1, 16 if has_few_rows else 4)
-    cols = clamp(power_of_two(vocab), 64, warps * _BYTES_A_WARP // itemsize)
-    return Tiling(rows=1, cols=cols, warps=warps, stages=3 if vocab > 2 * cols else 1)
+    is_pipelined = has_few_rows and vocab * itemsize % 16 == 0
+    warp_bytes = _BYTES_A_WARP * (2 if is_pipelined else 1)
+    warps = clamp(power_of_two(vocab) * itemsize // warp_bytes, 1, 16 if has_few_rows else 4)
+    cols = clamp(power_of_two(vocab), 64, warps * warp_bytes // itemsize)
+    return Tiling(rows=1, cols=cols, warps=warps, stages=3 if is_pipelined and vocab > 2 * cols else 1)
 
 
 @triton.jit(do_not_specialize=["ignore_index"])

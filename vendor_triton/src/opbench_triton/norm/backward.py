@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opbench_triton.chunks import CHUNK, chunks_of_row, load_pairs, store_pair
+from opbench_triton.chunks import CHUNK, chunks_of_row, store_pair, sum_pairs
 from opbench_triton.launching import launch
 from opbench_triton.norm.forward import sizes_of
 from opbench_triton.norm.steps import like_tile, times_weight, vector_start
@@ -101,8 +101,7 @@ def gradients(
         dbias += incoming
         weighted = incoming if weight is None else times_weight(incoming, weights, MODULATED)
         if CHUNKED:
-            alongs, levels, _ = load_pairs(projections, first, COLS)
-            along, level = tl.sum(alongs), tl.sum(levels)
+            along, level = sum_pairs(projections, first, COLS)
         elif projections is not None:
             along, level = tl.load(projections + 2 * row, row < end), tl.load(projections + 2 * row + 1, row < end)
         elif means is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opbench_triton.launching import launch
 from opbench_triton.norm.steps import affine, like_tile, load_input, save_statistics, vector_start
-from opbench_triton.parts import by_thread, choose_cut, columns, exchange, launch_in_parts, own_part, prepare_exchange, widened_anew
+from opbench_triton.parts import by_thread, columns, exchange, launch_in_parts, own_part, prepare_exchange, widened_anew
 from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import NARROW, Tiling, ceil_div, power_of_two, whole_row_tiling
 
@@ -90,7 +90,6 @@ def long_rows(
     eps: float,
     CENTRED: tl.constexpr,
     MODULATED: tl.constexpr,
-    EARLY: tl.constexpr,
     COLS: tl.constexpr,
     PARTS: tl.constexpr,
     SPAN: tl.constexpr,
@@ -105,14 +104,15 @@ def long_rows(
     kept_col, kept_inside = columns(part, 0, KEPT, SPAN, COLS)
     kept = load_input(x, residual, total, first + kept_col, kept_inside, "evict_first")
     kept_at = first_col + like_tile(kept_col, 1, COLS)
-    if EARLY:
-        gain, offset = affine(1.0, weight, None, kept_at, kept_inside, MODULATED), affine(0.0, None, bias, kept_at, kept_inside, MODULATED)
+    if SPAN <= KEPT:  # The rows are few, so these are in no cache yet, and there are registers to spare.
+        gain = affine(1.0, weight, None, kept_at, kept_inside, MODULATED)
+        offset = affine(0.0, None, bias, kept_at, kept_inside, MODULATED)
     mailbox = prepare_exchange(pairs, PARTS)
     size = _size(part, SPAN, COLS)
     # Sums are taken about the kept values' mean, so that a large common offset does not cancel the variance.
     centre = tl.zeros([], tl.float32)
     if CENTRED:
-        centre = tl.sum(widened_anew(kept)) / tl.maximum(tl.minimum(size, KEPT), 1)
+        centre = tl.sum(widened_anew(kept, "centre")) / tl.maximum(tl.minimum(size, KEPT), 1)
     sums, squares = tl.zeros([THREADS], tl.float32), tl.zeros([THREADS], tl.float32)
     for start in range(KEPT, SPAN, TILE):
         col, inside = columns(part, start, TILE, SPAN, COLS)
@@ -134,8 +134,11 @@ def long_rows(
             squares += sizes * (centres - mean) * (centres - mean)
         scale = tl.rsqrt(tl.sum(squares) / COLS + eps)
         save_statistics(means, scales, row, mean, scale, part == 0)
-        normal = (widened_anew(kept) - mean) * scale
-        scaled = normal * gain + offset if EARLY else affine(normal, weight, bias, kept_at, kept_inside, MODULATED)
+        normal = (widened_anew(kept, "finish") - mean) * scale
+        if SPAN <= KEPT:
+            scaled = normal * gain + offset
+        else:
+            scaled = affine(normal, weight, bias, kept_at, kept_inside, MODULATED)
         store_rounded(y + first + kept_col, scaled, kept_inside)
         if residual is not None:
             tl.debug_barrier()  # A thread may read a part of the sum that another stored.
@@ -151,9 +154,6 @@ def long_rows(
 @triton.jit
 def _size(part: tl.tensor, SPAN: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
     return tl.minimum(tl.maximum(COLS - part * SPAN, 0), SPAN).to(tl.float32)
-
-
-EARLY = False
 
 
 def forward(
@@ -175,7 +175,7 @@ def forward(
     y, total, modulated = torch.empty_like(x), None if residual is None else torch.empty_like(x), x.ndim == 3
     tensors = (x, residual, total, weight, bias, y, means, scales)
     if cols > _WIDEST_TILE:
-        launch_in_parts(long_rows, choose_cut("", x), x, tensors, (rows, eps), (centred, modulated, EARLY))
+        launch_in_parts(long_rows, "centred" if centred else "uncentred", tensors, (rows, eps), (centred, modulated))
     else:
         tile = choose_tiling(cols, x.itemsize, centred)
         constants = (cols, centred, modulated, tile.rows, tile.cols)

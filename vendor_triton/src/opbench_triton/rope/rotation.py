@@ -91,17 +91,23 @@ def rotate(
         sin += sample * tokens * (2 * PAIRS)
     # A branch, since Triton 3.9 forgets the alignment of pointers that `tl.where` chose.
     if tile < q_tiles:
-        row = tile.to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
-        token, head = row // HEADS, row % HEADS
+        row, token, head = _rows_of(tile, HEADS, TILE_ROWS)
         source = q + (sample * q_sample + head * q_head + token * q_token) * STRIDE_UNIT
         target = new_q + (sample * tokens * HEADS + row) * HEAD_DIM
         _rotate_rows(source, target, cos, sin, token, tokens, HEAD_DIM, PAIRS, INTERLEAVED, BACKWARD)
     else:
-        row = (tile - q_tiles).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
-        token, head = row // KV_HEADS, row % KV_HEADS
+        row, token, head = _rows_of(tile - q_tiles, KV_HEADS, TILE_ROWS)
         source = k + (sample * k_sample + head * k_head + token * k_token) * STRIDE_UNIT
         target = new_k + (sample * tokens * KV_HEADS + row) * HEAD_DIM
         _rotate_rows(source, target, cos, sin, token, tokens, HEAD_DIM, PAIRS, INTERLEAVED, BACKWARD)
+
+
+@triton.jit
+def _rows_of(tile: tl.tensor, HEADS: tl.constexpr, TILE_ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's rows, and their tokens and heads. Only one division has 64 bits."""
+    first, lane = tile.to(tl.uint64) * TILE_ROWS, tl.arange(0, TILE_ROWS)[:, None]
+    head = (first % HEADS).to(tl.uint32) + lane
+    return first.to(tl.int64) + lane, (first // HEADS).to(tl.int64) + head // HEADS, head % HEADS
 
 
 @triton.jit
@@ -122,12 +128,16 @@ def _rotate_rows(
     a, b = _load_pairs(source, inside, PAIRS, tile_pairs, INTERLEAVED)
     cos_a, cos_b = _load_pairs(cos + angles, inside, PAIRS, tile_pairs, INTERLEAVED)
     sin_a, sin_b = _load_pairs(sin + angles, inside, PAIRS, tile_pairs, INTERLEAVED)
+    # With the sines negated first, the assembler issues all six loads at once. Otherwise two wait for the others.
+    sin_a, sin_b = -sin_a, -sin_b
     if BACKWARD:
-        sin_a, sin_b = -sin_b, -sin_a
+        a, b = a * cos_a - b * sin_b, b * cos_b + a * sin_a
+    else:
+        a, b = a * cos_a + b * sin_a, b * cos_b - a * sin_b
     if HEAD_DIM > 2 * PAIRS:
         col = 2 * PAIRS + tl.arange(0, triton.next_power_of_2(HEAD_DIM - 2 * PAIRS))[None, :]
         tl.store(target + col, tl.load(source + col, inside & (col < HEAD_DIM)), inside & (col < HEAD_DIM))
-    _store_pairs(target, a * cos_a - b * sin_a, b * cos_b + a * sin_b, inside, PAIRS, INTERLEAVED)
+    _store_pairs(target, a, b, inside, PAIRS, INTERLEAVED)
 
 
 @functools.cache
