@@ -48,7 +48,8 @@ def choose_cut(work: Work, rows: int, cols: int, itemsize: int, device: torch.de
         # With few rows only latency counts, so they are spread widely and kept whole.
         parts = clamp(width // _WIDEST_KEPT, most, _MOST_PARTS) if most > 1 else min(width // 4096, _MOST_PARTS)
         kept = min(width // parts, _WIDEST_KEPT)
-        if rows * kept <= 2048 * room if most > 1 else rows < room and cols >= SHORTEST_ROW:
+        are_few = (rows * kept <= 2048 * room) if most > 1 else (rows < room and cols >= SHORTEST_ROW)
+        if are_few:
             return Cut(parts, kept, kept, 16 if kept == _WIDEST_KEPT else 8)
     # Here `kept` and `tile` are bytes.
     if width <= _WIDEST_KEPT and work == "centred":
