@@ -5,6 +5,8 @@ import torch
 from hypothesis import given, strategies as st
 
 from opbench import Expected, check_close
+from opbench.worker.compare import tolerance
+from opbench.worker.compare.tolerance import Tolerance, compare
 
 DTYPES = st.sampled_from([torch.float64, torch.float32, torch.float16, torch.bfloat16])
 SHAPES = st.lists(st.integers(1, 9), min_size=1, max_size=3)
@@ -38,6 +40,33 @@ def test_extreme_float64_values_keep_the_rule_tight(scale):
     values = truth([100], scale)
     assert check_close(values * (1 + 1e-15), values).passed
     assert not check_close(values * (1 + 1e-7), values).passed
+
+
+@pytest.mark.parametrize("given", [{}, {"least_eps": 0.01}, {"atol": 1e-3, "rtol": 1e-2}, {"only_finite": True}])
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [(torch.bfloat16, 1), (torch.float16, 1e-6), (torch.float32, 1e3), (torch.float64, 1e-200), (torch.cfloat, 1)],
+)
+def test_a_bare_verdict_is_the_full_one(dtype, scale, given):
+    """Errors grow in small steps across each limit: everywhere, at the largest value, and at the smallest."""
+    values = truth([3000], scale) * truth([3000], seed=1)
+    places = [values.sign(), *((values.abs() == edge).double() for edge in values.abs().aminmax())]
+    expected, verdicts = Expected(values, dtype), set()
+    for place in places:
+        for step in (*(2 ** (power / 2) for power in range(-90, 30)), math.inf):
+            result = (values + torch.where(place != 0, place * scale * step, 0)).to(dtype)
+            full, bare = (compare("y", result, expected, Tolerance(**given, with_errors=on)) for on in (True, False))
+            assert bare.passed == full.passed
+            assert bare.passed or bare == full
+            verdicts.add(full.passed)
+    assert verdicts == {True, False}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_a_rounded_truth_with_long_tails_needs_no_full_comparison(dtype, monkeypatch):
+    monkeypatch.delattr(tolerance._Comparison, "verdict")
+    values = truth([100_000]) * truth([100_000], seed=1) ** 3
+    assert compare("y", values.to(dtype), Expected(values, dtype), Tolerance(with_errors=False)).passed
 
 
 def test_zeros_fail_a_softmax_whose_values_are_all_tiny():

@@ -57,17 +57,17 @@ class Reference:
         """The truths by name: an `Expected` for each tensor."""
         return self.truth.expected
 
-    def judge(self, outputs: Outputs, backend: str, *, cheaply: bool = False) -> Check:
+    def judge(self, outputs: Outputs, backend: str, *, cheaply: bool = False, with_errors: bool = True) -> Check:
         """The verdict on a call's outputs.
 
         `cheaply` leaves out the wider tolerances, which cost further references, unless an earlier call needed them.
-        It also leaves a failure undescribed.
+        It also leaves a failure undescribed. Without `with_errors`, a pass may be bare.
         """
         produced = outputs.named()
         widen = self._was_widened or not cheaply
         default = functools.partial(self._compare, produced, is_torch=backend == "torch", widen=widen)
         if self._op.check is None:
-            check = default(verdict_only=cheaply)
+            check = default(verdict_only=cheaply, with_errors=with_errors)
             if self._was_widened and self.truth.is_large:
                 vars(self).pop("_torch_results", None)
                 self.truth.forget_allowances()
@@ -97,9 +97,7 @@ class Reference:
         }
         return bool(own) and check_all(others, own, lambda _: [self._given]).passed
 
-    def _compare(
-        self, produced: dict[str, Any], *, is_torch: bool, widen: bool = True, verdict_only: bool = False
-    ) -> Check:
+    def _compare(self, produced: dict[str, Any], *, is_torch: bool, widen: bool = True, **wanted: Any) -> Check:
         expected = self.expected
         if not expected:
             raise BadInput(f"{self._op.name} has no reference or truth to compare with")
@@ -107,7 +105,7 @@ class Reference:
             produced = {name: value for name, value in produced.items() if not name.startswith(("output[", "output."))}
         paired = scalars.inexact_pairs(produced, expected)
         produced, expected = produced | paired, expected | {name: self.truth.numbers[name] for name in paired}
-        given = evolve(self._given, verdict_only=True) if verdict_only else self._given
+        given = evolve(self._given, **wanted)
         tolerances = functools.partial(self._tolerances, given=given, is_torch=is_torch, widen=widen)
         check = check_all(produced, expected, tolerances)
         if self.truth.lacked_memory and not (check.passed or self._given.prescribed):
@@ -173,7 +171,7 @@ class Reference:
                 results = self.truth.evaluate(
                     backend.build(self.truth.new_case()), tensors.copy_tensors(self.truth.inputs), backend
                 )
-                if self._compare(results, is_torch=True).passed:
+                if self._compare(results, is_torch=True, with_errors=False).passed:
                     return results
         except Exception as error:
             self.truth.lacked_memory |= self.truth.platform.is_out_of_memory(error)

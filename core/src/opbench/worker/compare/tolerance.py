@@ -49,6 +49,8 @@ class Tolerance:
     """True to accept any result where the truth is not a finite number of the result's dtype."""
     verdict_only: bool = False
     """True to stop at the first wrong value, and describe nothing."""
+    with_errors: bool = True
+    """False if a pass need not give its errors or flags. Most results then take a fraction of the time."""
     atol: float | None = None
     rtol: float | None = None
 
@@ -88,7 +90,10 @@ def compare(name: str, result: Any, expected: Expected, tolerance: Tolerance | N
         raise ValueError(f"`select` gave {list(actual.shape)} for a truth of shape {list(expected.values.shape)}")
     if not actual.numel():
         return Check(passed=True, max_abs_error=0.0, max_rel_error=0.0, mean_abs_error=0.0, mean_rel_error=0.0)
-    return _Comparison(name, actual, expected, tolerance or Tolerance()).verdict()
+    comparison = _Comparison(name, actual, expected, tolerance := tolerance or Tolerance())
+    if (tolerance.verdict_only or not tolerance.with_errors) and comparison.is_plainly_right():
+        return Check(passed=True)
+    return comparison.verdict()
 
 
 def wrong_form(result: Any, expected: Expected) -> str | None:
@@ -122,6 +127,25 @@ class _Comparison:
         self._sensitivity = _flat(sensitivity) if torch.is_tensor(sensitivity) else sensitivity
         self._slack = None if expected.slack is None else _flat(expected.slack)
         self._torch_rms = 0.0 if torch_result is None else _rms(map(self._torch_error, self._parts()))
+
+    def is_plainly_right(self) -> bool:
+        """True only if `verdict` would pass. It needs few passes over memory, since a plain bound is linear in size."""
+        widening = (self._torch_result, self._sensitivity, self._slack)
+        if not self._inexact or self._tolerance.least_rms or any(each is not None for each in widening):
+            return False
+        units, bounds = self._bounds(slice(0), torch.tensor([0, self._rms], dtype=torch.float64, device="cpu"))
+        (least_unit, typical_unit), (least_bound, typical_bound) = units.tolist(), bounds.tolist()
+        slope, norms = (typical_bound - least_bound) / self._scale, []
+        for part in self._parts():
+            truth = self._truth[part].double()
+            error = self._actual[part].to(torch.float64, copy=True).sub_(truth)
+            if not math.isfinite(largest := float(torch.linalg.vector_norm(error, math.inf))):
+                return False
+            norms.append(_norm(error) if largest else 0)
+            if largest > least_bound and not error.abs_().sub_(truth.abs(), alpha=slope).max() <= least_bound:
+                return False
+        least_allowed = _OVERALL_UNITS * math.hypot(least_unit, typical_unit - least_unit)
+        return self._tolerance.prescribed or math.hypot(*norms) / math.sqrt(self._count) <= least_allowed
 
     def verdict(self) -> Check:
         sums, maxima = np.zeros(len(_Totals._fields)), np.zeros(2)

@@ -177,15 +177,20 @@ class JobState:
         if target := vars(self).pop("target", None):
             target.close(unfit=bool(self.failure and self.failure["status"] in ("crash", "timeout", "oom")))
 
-    def judge(self, inputs: InputSet, outputs: Outputs, occasion: str | None = None) -> Check | None:
+    def judge(
+        self, inputs: InputSet, outputs: Outputs, occasion: str | None = None, *, with_errors: bool = False
+    ) -> Check | None:
         """Holds a call's outputs against the truth, and raises `JobFailed` if they are wrong.
 
-        `occasion` goes into the reason. An op with nothing to check against gives `None`.
+        `occasion` goes into the reason. A pass that a row is to show needs `with_errors`. An op with nothing to check
+        against gives `None`.
         """
         if not self.context.op.checkable:
             return None
         with self.context.own_code():
-            check = self._earlier_verdict(inputs, outputs) or inputs.reference.judge(outputs, self.job.backend)
+            check = self._earlier_verdict(inputs, outputs) or inputs.reference.judge(
+                outputs, self.job.backend, with_errors=with_errors
+            )
         if self.context.is_large and "low_precision_truth" in check.flags:  # Memory may run out on any one set.
             self.flags += ("low_precision_truth",)
             self.extra |= {name: how for name, how in inputs.case.recorded.items() if name == "truth"}
@@ -195,16 +200,17 @@ class JobState:
             self.save(inputs, outputs)
         raise failed_check(check, occasion, extra={"seed": inputs.seed} if self.job.settings.sealed else {})
 
-    def remember(self, inputs: InputSet, outputs: Outputs, check: Check | None) -> None:
-        """Keeps a copy of outputs that passed, so that the same bits need not be held against the truth again."""
+    def judge_first(self, inputs: InputSet, outputs: Outputs) -> None:
+        """`judge`, which keeps a copy of outputs that pass, so that the same bits need not meet the truth again."""
         context = self.context
         # An op's own check may look at more than the outputs, and a sealed job never gets the same inputs twice.
-        if check and not (context.op.check or context.is_large or self.job.settings.sealed or self.why_untimed):
+        is_kept = not (context.op.check or context.is_large or self.job.settings.sealed or self.why_untimed)
+        if (check := self.judge(inputs, outputs, with_errors=is_kept)) and is_kept:
             with context.own_code():
                 self._first_pass = inputs, KnownGood(outputs.named()), check
 
     def known_good(self, inputs: InputSet) -> KnownGood | None:
-        """What `remember` kept of a call on these inputs."""
+        """What `judge_first` kept of a call on these inputs."""
         return self._first_pass[1] if self._first_pass and self._first_pass[0] is inputs else None
 
     def _earlier_verdict(self, inputs: InputSet, outputs: Outputs) -> Check | None:

@@ -39,7 +39,7 @@ def build_between_guard_bands(case: CaseRunner) -> None:
         with job.target.call(inputs, "guarded") as outputs:
             job.compile_sec = round(time.perf_counter() - started, 6)
             job.apply_published_rule(inputs, outputs)
-            job.remember(inputs, outputs, job.judge(inputs, outputs))
+            job.judge_first(inputs, outputs)
 
     for job in case.jobs():
         with job.attempt():
@@ -52,7 +52,7 @@ def check_timed_inputs(case: CaseRunner) -> None:
 
     def later_call(job: JobState) -> None:
         with job.target.call(inputs, "plain") as outputs:
-            job.check = job.judge(inputs, outputs, "in a later call")
+            job.check = job.judge(inputs, outputs, "in a later call", with_errors=True)
             job.save(inputs, outputs)
             job.passed = inputs, constant_like(outputs)
 
