@@ -5,11 +5,12 @@ import torch
 from hypothesis import given, strategies
 
 import opbench
-from opbench import Unsupported
+from opbench import Unsupported, check_close
 from opbench.sdk import registry
 from opbench_ops_matmul.tiers import LONGEST_FAST_SUM
+from opbench_triton.launching import IS_KNOWN_RELEASE
 from opbench_triton.matmul import formats, plans, product
-from opbench_triton.matmul.plans import Gpu, ProductShape
+from opbench_triton.matmul.plans import Gpu, ProductPlan, ProductShape
 from support.compiling import SHARED_MEMORY, compiled_for, resources
 from support.memory_bound import assert_correct, run_interpreted
 from support.products import (
@@ -23,6 +24,13 @@ from support.products import (
 )
 
 H100 = Gpu(90, 132, SHARED_MEMORY[90])
+H100_WITH_GROUPS = H100._replace(runs_groups=True)
+HOPPER_PLANS = [
+    *(ProductPlan(tile, 1) for tile in plans.HOPPER_TILES),
+    *(ProductPlan(tile, 3) for tile in plans.HOPPER_SPLIT_TILES),
+]
+each_hopper_plan = pytest.mark.parametrize("plan", HOPPER_PLANS, ids=lambda plan: f"{plan.tile[:3]}/{plan.splits}")
+needs_gluon = pytest.mark.skipif(not IS_KNOWN_RELEASE, reason="this Triton's Gluon is not used")
 CHECK_ONLY = {"check_only": True}
 
 
@@ -96,6 +104,33 @@ def test_a_split_fp8_product_compiles():
     assert [kernel.name for kernel in kernels] == ["multiply", "add_splits"]
 
 
+@needs_gluon
+@each_hopper_plan
+def test_each_hopper_plan_compiles_and_fits(plan):
+    x, variant = torch.empty(256, 256, dtype=torch.bfloat16), HOPPER_PLANS.index(plan)
+    weight, bias = x.mT if variant % 2 else x, x[0] if variant % 3 else None
+    with compiled_for(90) as kernels:
+        product.product(H100_WITH_GROUPS, x, weight, bias=bias, choose=lambda *_: plan)
+    assert "wgmma.mma_async" in kernels[0].asm["ptx"]
+    assert resources(kernels[0])["STACK"] == 0
+
+
+@given(*[strategies.integers(1, 2**20)] * 3)
+def test_only_dense_halves_go_to_the_hopper_kernel(rows, cols, depth_bytes):
+    problem = ProductShape("half", rows, cols, depth_bytes, 0)
+    assert plans.choose(problem, H100_WITH_GROUPS).tile in plans.HOPPER_TILES
+    for other in (problem._replace(kind="fp8"), problem._replace(experts=2)):
+        assert plans.choose(other, H100_WITH_GROUPS) == plans.choose(other, H100)
+
+
+@needs_gluon
+def test_torch_compile_leaves_the_hopper_kernel_alone():
+    x = torch.zeros(256, 256, dtype=torch.bfloat16)
+    with compiled_for(90) as kernels:
+        torch.compile(lambda x: product.product(H100_WITH_GROUPS, x + 1, x), backend="eager")(x)
+    assert kernels[0].name == "multiply_in_groups"
+
+
 @given(
     strategies.sampled_from(list(plans.TILES)),
     *[strategies.integers(1, 2**20)] * 3,
@@ -150,6 +185,21 @@ def test_every_plan_passes(op):
     shape = {"M.K.N": [100, 1040, 528]} if op == "matmul" else {GROUPED_SHAPE: [150, 208, 272, 7, 3]}
     rows = run_plans({op: {**shape, "backends": backends}}, "cuda", quant=TIERS[op])
     assert_correct([row for row in rows if row.reason != "no such plan"])
+
+
+@pytest.mark.gpu
+@needs_gluon
+@each_hopper_plan
+@pytest.mark.parametrize("layout", ["KN", "NK"])
+def test_each_hopper_plan_passes(plan, layout):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    for rows, depth, cols in [(plan.tile.rows - 3, 1001, 523), (5 * plan.tile.rows + 9, 840, 60 * plan.tile.cols + 8)]:
+        case = case_of("matmul", "cuda", M=rows, K=depth, N=cols, bias=True, weight_layout=layout)
+        inputs = registry().op("matmul").inputs(case)
+        out = product.product(H100_WITH_GROUPS, **inputs, choose=lambda *_: plan)
+        check = check_close(out, inputs["x"].double() @ inputs["weight"].double() + inputs["bias"].double())
+        assert check.passed, check.reason
 
 
 @pytest.mark.gpu

@@ -108,7 +108,7 @@ class Launch:
             self._dispatch(kinds, tensors)
 
     def _arguments(self, tensors: Iterable[Any]) -> list[Any]:
-        arguments = [*tensors, *self._numbers, *self._constants]
+        arguments: list[Any] = [*tensors, *self._numbers, *self._constants]
         for place, view in enumerate(self._views):
             if view is not None:
                 arguments[place] = view.of(arguments[place])

@@ -1,4 +1,4 @@
-"""Dense and grouped products: one persistent kernel serves both ops, their tiers and `moe`."""
+"""Dense and grouped products: one kernel serves both ops, their tiers and `moe`; another, 16-bit floats on Hopper."""
 
 from collections.abc import Iterator
 

@@ -198,7 +198,7 @@ def multiply_in_groups(
 ) -> None:
     """Each program takes tiles in turn. `more` describes the second piece of `right`, and `C` is a `cuts.Cut`."""
     rights = _buffers(right, C.stages)
-    # A warp can be handed no `None`, so what is absent has a stand-in that is never read.
+    # What is absent, here or as `more` or `bias`, has a stand-in that is never read.
     mores = _buffers(more, C.stages) if C.second else rights
     shared = (_buffers(left, C.stages * C.groups), rights, mores, _barriers(C.stages, 1), _barriers(C.stages, C.groups))
     hopper.fence_async_shared()

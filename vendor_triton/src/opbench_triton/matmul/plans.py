@@ -1,6 +1,7 @@
 """Chooses how a product is cut up, from a model of its time: one kernel compiles, and every run makes one choice.
 
-The paces and constants are fitted to times on an H200, for M from 1 to 3,072 on six weights from 2,048² up.
+The paces and constants are fitted to times on an H200, for M from 1 to 3,072 on six weights from 2,048² up. The
+paces of `HOPPER_TILES` are fitted for M to 4,096 on 22 weights, in both layouts.
 """
 
 import functools
@@ -106,18 +107,37 @@ GROUPED_TILES = TILES | {
     "half": (*_GROUPED_TILES, Tile(128, 256, 128, warps=8, stages=4, residents=1, pace=0.65)),
     "int8": _GROUPED_TILES,
 }
-HOPPER_TILES = (
-    Tile(16, 64, 256, warps=4, stages=8, residents=1, pace=0.1, groups=1, swapped=True),
-    Tile(64, 64, 256, warps=4, stages=6, residents=1, pace=0.12, groups=1),
-    Tile(160, 128, 128, warps=4, stages=5, residents=1, pace=0.4, groups=2, swapped=True),
-    Tile(128, 192, 128, warps=4, stages=5, residents=1, pace=0.47, groups=2),
-    Tile(128, 256, 128, warps=4, stages=4, residents=1, pace=0.62, groups=2),
+HOPPER_SPLIT_TILES = (
+    Tile(16, 64, 256, warps=4, stages=8, residents=1, pace=0.09, groups=1, swapped=True),
+    Tile(32, 64, 256, warps=4, stages=8, residents=1, pace=0.091, groups=1, swapped=True),
+    Tile(32, 128, 256, warps=4, stages=5, residents=1, pace=0.159, groups=2, swapped=True),
+    Tile(64, 64, 256, warps=4, stages=6, residents=1, pace=0.126, groups=1),
+    Tile(64, 128, 256, warps=4, stages=4, residents=1, pace=0.201, groups=1),
+    Tile(128, 128, 128, warps=4, stages=6, residents=1, pace=0.323, groups=2),
 )
+HOPPER_TILES = (
+    *HOPPER_SPLIT_TILES,
+    Tile(8, 64, 512, warps=4, stages=6, residents=1, pace=0.061, groups=1, swapped=True),
+    Tile(16, 64, 512, warps=4, stages=5, residents=1, pace=0.071, groups=1, swapped=True),
+    Tile(64, 128, 128, warps=4, stages=9, residents=1, pace=0.177, groups=1),
+    Tile(64, 192, 128, warps=4, stages=6, residents=1, pace=0.255, groups=1),
+    Tile(64, 256, 128, warps=4, stages=5, residents=1, pace=0.332, groups=1),
+    Tile(80, 64, 256, warps=4, stages=6, residents=1, pace=0.155, groups=1, swapped=True),
+    Tile(128, 160, 128, warps=4, stages=6, residents=1, pace=0.442, groups=2),
+    Tile(128, 192, 128, warps=4, stages=5, residents=1, pace=0.482, groups=2),
+    Tile(128, 256, 128, warps=4, stages=4, residents=1, pace=0.626, groups=2),
+    Tile(160, 64, 128, warps=4, stages=7, residents=1, pace=0.232, groups=1, swapped=True),
+    Tile(160, 128, 128, warps=4, stages=6, residents=1, pace=0.437, groups=2, swapped=True),
+    Tile(192, 192, 128, warps=4, stages=4, residents=1, pace=0.71, groups=3),
+)
+"""For the kernel in `hopper`. Only the first ones may split their reduction."""
 FEWEST_ROWS = 16
 HOPPER = 90
 
 _RESULT_BYTES = 2
 _MOST_SPLITS = 8
+_THIN, _MOST_THIN_TILES = 32, 4
+"""Tiles of so few rows read the weight too often if more than this many are stacked."""
 _LARGEST_SPLIT_TILE = 128 * 128
 """The fp32 partial sums of a larger one do not fit in shared memory beside its stages."""
 _BYTES_A_MICROSECOND = 4.3e6
@@ -140,14 +160,23 @@ def candidates(problem: ProductShape, gpu: Gpu) -> Iterator[ProductPlan]:
 
     Splits are added in fp32, so they also keep an fp8 sum short enough to stay accurate.
     """
+    if gpu.runs_groups and problem.kind == "half" and not problem.experts:
+        yield from _hopper_candidates(problem.rows)
+        return
     fewest = ceil_div(problem.depth_bytes, LONGEST_FAST_SUM) if problem.kind == "fp8" else 1
     tiles = (GROUPED_TILES if problem.experts else TILES)[problem.kind]
-    if gpu.runs_groups and problem.kind == "half" and not problem.experts:
-        tiles = HOPPER_TILES
     for tile in (option for option in tiles if problem.rows > FEWEST_ROWS or option.rows == FEWEST_ROWS):
         for splits in range(fewest, max(fewest, 1 if problem.experts else _MOST_SPLITS) + 1):
             if splits == 1 or tile.rows * tile.cols <= _LARGEST_SPLIT_TILE:
                 yield ProductPlan(_fitted(tile, gpu), splits)
+
+
+def _hopper_candidates(rows: int) -> Iterator[ProductPlan]:
+    for tile in HOPPER_TILES:
+        is_half_empty = tile.rows >= 2 * rows and tile.rows > FEWEST_ROWS
+        if not is_half_empty and (tile.rows > _THIN or rows <= _MOST_THIN_TILES * tile.rows):
+            for splits in (1, 2, 3, 4, 6, 8) if tile in HOPPER_SPLIT_TILES else (1,):
+                yield ProductPlan(tile, splits)
 
 
 def _fitted(tile: Tile, gpu: Gpu) -> Tile:
