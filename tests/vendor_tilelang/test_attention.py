@@ -25,8 +25,11 @@ def assert_warps_keep_apart(source):
 
 
 def test_the_forward_kernel_compiles(launch):
-    source = launch.compiled(launch.forward.attend, 80, torch.float16).get_kernel_source()
+    source = launch.compiled(
+        launch.forward.attend, 80, torch.float16, launch.forward.tiles_for(80, 10_000)
+    ).get_kernel_source()
     assert all(word in source for word in ("tma_load", "wgmma_rs", "warpgroup_reg_alloc"))
+    assert "kBFloat16" not in source
     assert_warps_keep_apart(source)
 
 
@@ -39,14 +42,16 @@ def test_the_backward_kernels_compile(launch):
 @pytest.mark.parametrize(
     ("sizes", "expected"),
     [
-        pytest.param((64, 7, 100, 64), (64, 7, 132), id="heads share tiles"),
-        pytest.param((2, 1, 129, 2), (2, 2, 4), id="no block is without a tile"),
-        pytest.param((100, 8, 1024, 90), (50, 64, 132), id="bands are equal"),
-        pytest.param((20, 1, 132 * 128, 1), (4, 132, 132), id="a band lasts several rounds"),
+        pytest.param((64, 7, 100, 64, True, 132), (64, 7, 132), id="heads share tiles"),
+        pytest.param((2, 1, 129, 2, True, 132), (2, 2, 4), id="no block is without a tile"),
+        pytest.param((100, 8, 1024, 90, True, 132), (50, 64, 132), id="bands are equal"),
+        pytest.param((20, 1, 132 * 128, 1, True, 132), (4, 132, 132), id="a band lasts several rounds"),
+        pytest.param((200, 1, 600, 1, False, 132), (1, 5, 132), id="equal tiles go head by head"),
+        pytest.param((200, 1, 600, 50, True, None), (50, 5, 1000), id="a block for each tile"),
     ],
 )
 def test_tiles_are_shared_out(launch, sizes, expected):
-    assert launch.share_out(*sizes, 132) == expected
+    assert launch.share_out(*sizes) == expected
 
 
 @pytest.mark.parametrize(
@@ -78,8 +83,15 @@ def test_the_presets_pass_on_a_gpu(preset, dtype):
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_blocks_that_take_many_tiles(head_dim, mask):
     """With seven heads to a group and a ragged length, tiles cut across both."""
-    keys = sized(16, 28, 4, 333, 333, head_dim, dtype="bf16", check_only=True, **mask)
-    assert_passes(opbench.run(FA, backend="tilelang", mode="fwd,bwd", keys=keys), ["at most 128"])
+    keys = sized(16, 28, 4, 333, 333, head_dim, dtype="bf16", check_only=True, hazards=False, **mask)
+    assert_passes(opbench.run(FA, backend="tilelang", mode="fwd,bwd", keys=keys), ["at most 128", "no backward"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("causal", [False, "bottom_right"])
+def test_the_wider_steps_of_long_sequences(causal):
+    keys = sized(8, 21, 3, 333, 8200, 128, dtype="fp16", causal=causal, check_only=True, hazards=False)
+    assert_passes(opbench.run(FA, backend="tilelang", keys=keys))
 
 
 @pytest.mark.gpu

@@ -11,20 +11,16 @@ from opbench_tilelang.attention.steps import (
     CONSUMERS,
     KEY_PREFIX,
     LOG2_E,
-    WARP,
     WARPGROUP,
-    assume_warps,
     load,
     place,
     sizes,
     tile_width,
-    warp_number,
 )
 
 ROWS = 64
 KEYS = 128
 STAGES = 2
-_WARPS = CONSUMERS // WARP
 
 _SHARED = 1
 """The named barrier at which the two warpgroups meet."""
@@ -129,9 +125,8 @@ def differentiate(head_dim: int, dtype: str) -> Any:
             head = T.alloc_var("int32", kv_head * group)
             tile = T.alloc_var("int32", first)
 
-            warp = T.alloc_var("int32", warp_number())
-            if warp < _WARPS:
-                assume_warps(0, _WARPS)
+            thread = T.get_thread_binding()
+            if thread < CONSUMERS:
                 T.set_max_nreg(240, 1)
                 T.clear(d_keys)
                 T.clear(d_values)
@@ -199,8 +194,7 @@ def differentiate(head_dim: int, dtype: str) -> Any:
                 T.tma_store_wait(0)
             else:
                 T.set_max_nreg(24, 0)
-                if warp == _WARPS:
-                    assume_warps(_WARPS, 1)
+                if thread < CONSUMERS + 32:
                     load(k[kv_head, key : key + KEYS, 0:width], k_tile, kv_loaded[0])
                     load(v[kv_head, key : key + KEYS, 0:width], v_tile, kv_loaded[0])
                     cells_per_head = T.alloc_var("int32", T.truncdiv(cells, heads))
@@ -213,8 +207,7 @@ def differentiate(head_dim: int, dtype: str) -> Any:
                         load(log_sums[head * cells_per_head + tile, :], row_log_sums[stage, :], rows_loaded[stage])
                         load(centres[head * cells_per_head + tile, :], row_centres[stage, :], rows_loaded[stage])
                         advance(head, tile, first, last)
-                elif warp == _WARPS + 1:
-                    assume_warps(_WARPS + 1, 1)
+                elif thread < CONSUMERS + 64:
                     for step in T.serial(steps):
                         row = tile * ROWS
                         T.mbarrier_wait_parity(dq_written[0], step % 2)

@@ -2,6 +2,7 @@
 
 # mypy: disable-error-code="valid-type"
 
+import functools
 from typing import Any, NamedTuple
 
 import tilelang.language as T
@@ -23,20 +24,32 @@ _HUGE = 2.0**22
 """From here on, the rounding of a scaled score could overflow its exponential. Scaling by a power of two is exact."""
 _LOWEST = -3e38
 """A finite start for the running maximum, so that a row which sees no key gets zeros and not NaN."""
+_LONG = 8192
 _TURN = 1
 """The first of two named barriers, one for each warpgroup's turn on the tensor cores."""
 
 
 class Tiles(NamedTuple):
-    """The keys of a step, and how many steps' keys and how many jobs' queries a block holds at once."""
+    """The keys of a step, and how many steps' keys and how many jobs' queries a block holds at once.
+
+    A block that holds one job's queries can do no other job.
+    """
 
     keys: int
     stages: int
     jobs: int
 
 
-_TILES = {64: Tiles(128, 4, 3), 128: Tiles(128, 2, 3), 256: Tiles(48, 2, 2)}
-"""What fills shared memory, by width. Three jobs let one be stored and another be loaded while the third runs."""
+@functools.lru_cache
+def tiles_for(head_dim: int, kv_len: int) -> Tiles:
+    """What fills shared memory.
+
+    Three jobs let one be stored and another be loaded while the third runs. Long jobs gain more from wider steps.
+    """
+    width = tile_width(head_dim)
+    if width == 128:
+        return Tiles(128, 2, 3) if kv_len < _LONG else Tiles(160, 2, 2)
+    return Tiles(128, 4, 3) if width == 64 else Tiles(64, 2, 1)
 
 
 def _await_turn(warpgroup: Any) -> Any:
@@ -48,7 +61,7 @@ def _power_of_two_above(value: Any) -> Any:
     return T.exp2(T.ceil(T.log2(value)))
 
 
-def attend(head_dim: int, dtype: str) -> Any:
+def attend(head_dim: int, dtype: str, tiles: Tiles) -> Any:
     """The forward kernel of attention. Heads are those of the whole batch. `log_sums` gets each row's, to base 2.
 
     `per_head` is the number of tiles for each KV head, and `programs` that of blocks.
@@ -56,7 +69,6 @@ def attend(head_dim: int, dtype: str) -> Any:
     heads, kv_heads, q_len, kv_len, items, _ = sizes()
     padded_len = T.dynamic("padded_len")
     width = tile_width(head_dim)
-    tiles = _TILES[width]
 
     @T.prim_func
     def attention_forward(
@@ -117,21 +129,30 @@ def _attend_jobs(
     total = T.alloc_fragment((ROWS, width), "float32")
     highest, raised, decay, sums, shares = (T.alloc_fragment((ROWS,), "float32") for _ in range(5))
     edges = T.alloc_fragment((ROWS,), "int32")
+    left, right = T.alloc_wgmma_desc(), T.alloc_wgmma_desc()
+    short = "bf16" if weights.dtype == "bfloat16" else "fp16"
 
     @T.macro
     def score(job: Any, count: Any) -> None:
-        T.wgmma_gemm(queries.tile(job), keys.tile(count), scores, transpose_B=True, clear_accum=True, policy=BY_ROWS)
+        """`T.wgmma_gemm`, but for finding the warpgroup's rows by `warp`, which keeps the addresses uniform."""
+        T.warpgroup_fence_operand(scores, num_regs=cols // 2)
+        T.warpgroup_arrive()
+        for part in T.unroll(width // 16):
+            at_query, at_key = queries.offset(job, warpgroup * (ROWS // 2), part * 16), keys.offset(count, 0, part * 16)
+            operands = (left.data, at_query, right.data, at_key, scores.data, 0)
+            T.ptx_wgmma_ss("float32", f"m64n{cols}k16", True, True, short, short, "fp32", *operands, part > 0, 1, 1)
+        T.warpgroup_commit_batch()
+        T.warpgroup_fence_operand(scores, num_regs=cols // 2)
 
     @T.macro
-    def hide(plan: Plan, key: Any) -> None:
+    def hide(plan: Plan, step: Any) -> None:
         """A thread holds two columns of every eight. Edges count from its first, to be compared with constants."""
-        own = key + T.get_thread_binding() % 4 * 2
-        row = T.alloc_var("int32", plan.row)
+        row, valid = plan.row, plan.valid
+        own = plan.first + step * cols + T.get_thread_binding() % 4 * 2
         for i in T.Parallel(ROWS):
             edges[i] = T.min(row + i % STRIP + shift + 1, plan.length) - own
         for i, j in T.Parallel(ROWS, cols):
             scores[i, j] = T.if_then_else(j // 8 * 8 + j % 2 < edges[i], scores[i, j], -T.infinity("float32"))
-        valid = T.alloc_var("int32", plan.valid)
         if row + STRIP > valid:
             for i in T.Parallel(ROWS):
                 edges[i] = T.Select(row + i % STRIP < valid, 0, row + i % STRIP - own)
@@ -139,15 +160,13 @@ def _attend_jobs(
                 scores[i, j] = T.if_then_else(j // 8 * 8 + j % 2 >= edges[i], scores[i, j], -T.infinity("float32"))
 
     @T.macro
-    def soften(job: Any, step: Any, count: Any, pending: int) -> None:
+    def soften(job: Any, step: Any, whole: Any, count: Any, pending: int) -> None:
         """One step of the online softmax, once its scores are there. `pending` products were started after them."""
-        plan = plans.read(job, warp)
-        whole = T.alloc_var("int32", plan.whole)
         T.wait_wgmma(pending)
         T.warpgroup_fence_operand(scores, num_regs=cols // 2)
         keys.give_back(count)
         if step >= whole:
-            hide(plan, plan.first + step * cols)
+            hide(plans.read(job, warp), step)
         T.reduce_max(scores, raised, dim=1)
         for i in T.Parallel(ROWS):
             factor = T.Select(T.abs(raised[i]) * scale < _HUGE, scale, _power_of_two_above(scale))
@@ -192,7 +211,7 @@ def _attend_jobs(
         queries.give_back(job)
 
     @T.macro
-    def overlap(job: Any, step: Any, count: Any, opens: bool) -> None:
+    def overlap(job: Any, step: Any, whole: Any, count: Any, opens: bool) -> None:
         """A step's softmax runs while the tensor cores multiply the previous step's weights.
 
         `count` is the previous step's place among all. If this step `opens` a job, that one ends the job before.
@@ -206,7 +225,7 @@ def _attend_jobs(
             close_sums(job - 1)
             T.fill(highest, _LOWEST)
             T.clear(sums)
-        soften(job, step, count + 1, pending=1)
+        soften(job, step, whole, count + 1, pending=1)
         # V has long been there, but waiting for it stops ptxas from moving the next wait above the softmax.
         T.warpgroup_fence_operand(scores, num_regs=cols // 2)
         values.await_loaded(count)
@@ -223,23 +242,28 @@ def _attend_jobs(
         T.fill(highest, _LOWEST)
         T.clear(sums)
         T.clear(total)
+        queries.describe(left)
+        keys.describe(right)
         queries.await_loaded(0)
         keys.await_loaded(0)
-        score(0, 0)
-        soften(0, 0, 0, pending=0)
+        # From this product TileLang learns the layouts, which `score` takes for granted.
+        T.wgmma_gemm(queries.tile(0), keys.tile(0), scores, transpose_B=True, clear_accum=True, policy=BY_ROWS)
+        whole = T.alloc_var("int32", plans.read(0, warp).whole)
+        soften(0, 0, whole, 0, pending=0)
         T.copy(scores, weights)
         if warpgroup == 1:
             T.named_barrier_arrive(_TURN, CONSUMERS)
         for job in T.serial(jobs if queries.slots > 1 else 1):
             steps = T.alloc_var("int32", plans.read(job).steps)
             for step in T.serial(1, steps):
-                overlap(job, step, count, opens=False)
+                overlap(job, step, whole, count, opens=False)
                 count += 1
             if queries.slots > 1:
                 if job + 1 == jobs:
                     T.loop_break()
                 queries.await_loaded(job + 1)
-                overlap(job + 1, 0, count, opens=True)
+                whole = plans.read(job + 1, warp).whole
+                overlap(job + 1, 0, whole, count, opens=True)
                 count += 1
         if warpgroup == 0:
             _await_turn(0)

@@ -43,24 +43,26 @@ def build(case: Case) -> Callable[..., Tensor]:
 
 
 @functools.cache
-def compiled(kernel: Callable[..., Any], head_dim: int, dtype: torch.dtype) -> Any:
+def compiled(kernel: Callable[..., Any], head_dim: int, dtype: torch.dtype, *more: object) -> Any:
     """A compiled attention kernel, cached.
 
-    Every other size is an argument, so a sweep over lengths, heads and masks compiles once.
+    Every other size is an argument, so a sweep over lengths, heads and masks compiles at most twice.
     """
-    constants = head_dim, str(dtype).removeprefix("torch.")
+    constants = head_dim, str(dtype).removeprefix("torch."), *more
     return compile_kernel(kernel, *constants, target={"kind": "cuda", "arch": "sm_90a"}, pass_configs=_PASSES)
 
 
 def attend(multiprocessors: int, operands: Operands) -> tuple[Tensor, Tensor]:
     """Launches the forward kernel. Gives the output, and each row's log-sum for the backward pass."""
     q, k, v = operands[:3]
-    (batch, heads, q_len, head_dim), kv_heads = q.shape, k.shape[1]
+    (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, _) = q.shape, k.shape
     output = torch.empty_like(q)
     log_sums = q.new_empty((batch * heads, q_len + -q_len % backward.ROWS), dtype=torch.float32)
-    band, tiles, blocks = share_out(batch * kv_heads, heads // kv_heads, q_len, operands.band, multiprocessors)
-    compiled(forward.attend, head_dim, q.dtype)(
-        *_by_head(q, k, v, output), log_sums, *_mask_arguments(operands), band, tiles, blocks
+    tiles = forward.tiles_for(head_dim, kv_len)
+    blocks = multiprocessors if tiles.jobs > 1 else None
+    shares = share_out(batch * kv_heads, heads // kv_heads, q_len, operands.band, operands.mask.has_diagonal, blocks)
+    compiled(forward.attend, head_dim, q.dtype, tiles)(
+        *_by_head(q, k, v, output), log_sums, *_mask_arguments(operands), *shares
     )
     return output, log_sums
 

@@ -8,7 +8,9 @@ from opbench_tilelang.attention.schedule import STRIP, STRIPS, Plans, make_plan
 from opbench_tilelang.attention.steps import CONSUMERS, WARP, load
 
 _BOX = 64
-"""The most columns of a swizzled tile that one copy moves."""
+"""A tile lies in boxes of this many columns, one after another, whose rows of 128 bytes are swizzled."""
+_UNIT = 8
+"""The values in 16 bytes, by which the tensor cores count."""
 
 
 class Ring:
@@ -23,6 +25,15 @@ class Ring:
     def tile(self, count: Any) -> Any:
         """The tile that holds the load of this number."""
         return self.tiles[count % self.slots, :, :]
+
+    def describe(self, descriptor: Any) -> Any:
+        """Points the tensor cores at the first tile: swizzled by 128 bytes, and read in groups of eight rows."""
+        return T.initialize_wgmma_descriptor(descriptor, self.tiles.access_ptr("r"), 1, 1, 8 * _BOX // _UNIT)
+
+    def offset(self, count: Any, row: Any, col: Any) -> Any:
+        """How far from there a value of that load lies."""
+        box = count % self.slots * (self.width // _BOX) + col // _BOX
+        return (box * self.rows + row) * (_BOX // _UNIT) + col % _BOX // _UNIT
 
     def await_loaded(self, count: Any) -> Any:
         """Waits until that load has landed."""
@@ -45,9 +56,8 @@ def _boxes(tensor: Any, ring: Ring, plans: Plans, job: Any, strip: Any, box: Any
     """Part of a strip, in the tensor and in its tile."""
     head, row, *_ = plans.read(job, strip)
     cols = slice(box * _BOX, (box + 1) * _BOX)
-    return tensor[head, row : row + STRIP, cols], ring.tiles[
-        job % ring.slots, strip * STRIP : (strip + 1) * STRIP, cols
-    ]
+    in_tile = ring.tiles[job % ring.slots, strip * STRIP : (strip + 1) * STRIP, cols]
+    return tensor[head, row : row + STRIP, cols], in_tile
 
 
 @T.macro

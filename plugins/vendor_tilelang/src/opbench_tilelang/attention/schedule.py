@@ -20,14 +20,19 @@ _FEWEST_ROUNDS = 4
 
 
 @functools.lru_cache
-def share_out(kv_heads: int, group: int, q_len: int, band: int, blocks: int) -> tuple[int, int, int]:
-    """The KV heads of a band, the tiles of a KV head, and the blocks to start: at most `blocks`.
+def share_out(
+    kv_heads: int, group: int, q_len: int, band: int, unequal: bool, blocks: int | None
+) -> tuple[int, int, int]:
+    """The KV heads of a band, the tiles of a KV head, and the blocks to start.
 
-    `band` is as many KV heads as fit in L2.
+    `band` is that of the operands, and `unequal` says whether a head's tiles differ in length. At most `blocks` start,
+    or one for each tile if that is None.
     """
     tiles = _ceil_div(group * _ceil_div(q_len, STRIP), STRIPS)
-    bands = _ceil_div(kv_heads, max(band, _ceil_div(_FEWEST_ROUNDS * blocks, tiles)))
-    return _ceil_div(kv_heads, bands), tiles, min(blocks, kv_heads * tiles)
+    if blocks and unequal:
+        band = max(band, _ceil_div(_FEWEST_ROUNDS * blocks, tiles))
+    bands, total = _ceil_div(kv_heads, band), kv_heads * tiles
+    return _ceil_div(kv_heads, bands), tiles, min(blocks or total, total)
 
 
 def _ceil_div(count: int, size: int) -> int:
