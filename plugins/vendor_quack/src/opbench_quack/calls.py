@@ -99,10 +99,6 @@ def build_linear_cross_entropy(case: Case) -> Call:
         raise Unsupported("quack's chunked loss takes bf16 or fp16, and gives a mean or a sum")
     if not case["rows"] or any(case[size] % _VECTOR for size in ("rows", "hidden", "vocab")):
         raise Unsupported(f"quack's chunked loss takes sizes that are positive multiples of {_VECTOR}")
-    try:
-        from quack.linear_cross_entropy import chunked_linear_cross_entropy  # It loads all of quack's products.
-    except TypeError as error:
-        raise Unsupported(
-            "this quack's products need an older CuTe DSL: pip install 'nvidia-cutlass-dsl<4.8'"
-        ) from error
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy  # It loads all of quack's products.
+
     return lambda x, weight, target, **options: chunked_linear_cross_entropy(x, weight, target, **options)
