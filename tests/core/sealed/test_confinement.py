@@ -12,6 +12,7 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import landlockpy
 import pytest
@@ -19,6 +20,7 @@ import seccompy
 
 import opbench
 from opbench.worker.sealed.candidate.system_calls import ANSWERS
+from opbench.worker.sealed.judge import access
 
 HERE = Path(__file__).parent
 CHECK = ("--sealed", "--check_only", "--hazards=off", "--device=cpu")
@@ -115,6 +117,18 @@ def test_what_pip_installed_beside_the_work_can_be_imported(cli, write, tmp_path
     monkeypatch.syspath_prepend(tmp_path / "site")
     ended = cli("kernel", write("site/work/kernel.py", kernel), *SOFTMAX, "--allow_torch")
     assert ended.code == 0, ended.stdout
+
+
+def test_what_lies_among_pips_files_stays_private(write, tmp_path, monkeypatch):
+    write("site/six-1.dist-info/RECORD", "six.py,,\n__pycache__/six.pyc,,\ntests/test_six.py,,\n")
+    write("site/mine.egg-info/SOURCES.txt", "answers/softmax.py\n")
+    library, *_ = (write(f"site/{name}", "") for name in ("six.py", "__pycache__/six.pyc", "tests/test_six.py"))
+    private = ("tests/problem.py", "tests/answers.pt", "__pycache__/reference.pyc", "answers/softmax.py")
+    files = [write(f"site/{name}", "") for name in private]
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    code = access.OwnCode((write("site/kernel.py", ""),), hidden=(files[0],))
+    readable = access.confinement(code, SimpleNamespace(name="cpu"), tmp_path / "scratch", None).readable
+    assert [file for file in (library, *files) if any(map(file.is_relative_to, readable))] == [library]
 
 
 def test_a_system_that_cannot_confine_refuses_unless_told_otherwise(cli, monkeypatch):

@@ -87,7 +87,8 @@ def confinement(code: OwnCode, platform: Platform, scratch: Path, probe: Probe |
     private = _real([".", Path.home(), scratch]) | hidden
     libraries |= {path for path in _searched() if not any(other.is_relative_to(path) for other in private)}
     packages = {path for paths in _packages().values() for path in paths}
-    packages |= {path for folder in _searched() - libraries for path in _installed_in(folder)}
+    installed = {path for folder in _searched() - libraries for path in _installed_in(folder)}
+    packages |= {path for path in installed if not any(other.is_relative_to(path) for other in private)}
     hidden = hidden - libraries - own
     if not code.may_use_ops:
         hidden |= {path for name in _answer_packages() for path in _packages().get(name, ())}
@@ -155,9 +156,11 @@ def _searched() -> set[Path]:
 
 @functools.cache
 def _installed_in(folder: Path) -> set[Path]:
-    """What pip put in a folder that holds other things too."""
-    files = (file for package in distributions(path=[str(folder)]) for file in package.files or ())
-    return _real({folder / file.parts[0] for file in files if not file.is_absolute() and file.parts[0] != ".."})
+    """What pip put in a folder that holds other things too. Their bytecode shares `__pycache__` with it."""
+    # Without a record, `files` are a project's own sources.
+    recorded = (package for package in distributions(path=[str(folder)]) if package.read_text("RECORD"))
+    tops = {top for package in recorded for file in package.files or () for top in file.parts[:1]}
+    return _real(folder / top for top in tops - {"/", "..", "__pycache__"})
 
 
 @functools.cache
