@@ -78,3 +78,14 @@ def test_who_is_served(write, tmp_path):
         assert (other != server, has_ended(server), has_ended(other)) == (True, True, True)
 
     assert has_ended(command(variables={"OPBENCH_STANDBY_SECONDS": "1"})[0])
+
+    # A newer release in a folder that comes earlier on the path, and from which nothing was loaded.
+    (tmp_path / "preloaded.py").unlink()
+    write("late/preloaded.py", PRELOADED.format(3))
+    (tmp_path / "early").mkdir()
+    path = {"PYTHONPATH": os.pathsep.join([f"{tmp_path}/early", f"{tmp_path}/late", *filter(None, sys.path)])}
+    server, _ = command(variables=path)
+    assert command(variables=path) == (server, 3)
+    write("early/preloaded.py", PRELOADED.format(4))
+    assert command(keep=False, variables=path)[1] == 4
+    assert has_ended(server)

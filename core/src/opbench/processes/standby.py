@@ -5,6 +5,7 @@ variables and search path, and only while no file that it loaded has changed. Ot
 """
 
 import contextlib
+import glob
 import hashlib
 import os
 import re
@@ -61,16 +62,16 @@ def await_command(own: bytes, seconds: float, started: float) -> socket.socket |
         listener.bind(_address())
         listener.listen()
         listener.settimeout(seconds)
-        loaded = _states(_loaded_paths())
+        paths = _loaded_paths()
+        loaded = _states(paths | _namesakes())
         while max(changed for _, changed in loaded.values()) < started:
             connection, _ = listener.accept()
             with connection, contextlib.suppress(psutil.Error, TimeoutError):
                 connection.settimeout(_ANSWER_SECONDS)
                 if _peer(connection)[1] != os.getuid():
                     continue
-                if not (
-                    _peer_is_like_us(connection) and connection.recv(len(own)) == own and _states(loaded) == loaded
-                ):
+                is_alike = _peer_is_like_us(connection) and connection.recv(len(own)) == own
+                if not is_alike or _states(paths | _namesakes()) != loaded:
                     return None
                 if os.fork() == 0:
                     connection.setblocking(True)
@@ -108,6 +109,13 @@ def _loaded_paths() -> set[str]:
     files = {*filter(None, modules), *(mapped.path for mapped in psutil.Process().memory_maps())}
     folders = {str(folder) for file in files for folder in Path(file).parents[:2]}.intersection(sys.path)
     return {path for path in (*files, *folders) if os.path.isabs(path) and not path.startswith("/dev/")}
+
+
+def _namesakes() -> set[str]:
+    """What has a loaded module's name anywhere on the search path, where a new one may come before it."""
+    entries = ((folder, name) for folder in sys.path for name in glob.glob("*", root_dir=folder))
+    named = (os.path.join(folder, name) for folder, name in entries if name.partition(".")[0] in sys.modules)
+    return set(filter(os.path.exists, named))
 
 
 def _states(paths: Iterable[str]) -> dict[str, tuple[int, float]]:
