@@ -201,6 +201,14 @@ def test_an_ops_own_check_decides():
     assert [(each.status, each.reason) for each in rows.values()] == [("mismatch", "too right"), ("ok", None)]
 
 
+def test_an_ops_own_check_gets_the_errors_of_trivial_outputs_too():
+    def check(trial):
+        return Check(passed=(default := trial.default_check()).passed and default.max_abs_error < 1)
+
+    op = evolve(DOUBLE, reference=lambda x: 0 * x, check=check)
+    assert "bad_case" in row(op, lambda x: 0 * x).flags
+
+
 def test_prepare_reset_and_record():
     state = []
 

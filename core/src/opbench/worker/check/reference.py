@@ -67,7 +67,7 @@ class Reference:
         widen = self._was_widened or not cheaply
         default = functools.partial(self._compare, produced, is_torch=backend == "torch", widen=widen)
         if self._op.check is None:
-            check = default(verdict_only=cheaply, with_errors=with_errors)
+            check = default(verdict_only=cheaply, with_errors=with_errors and not cheaply)
             if self._was_widened and self.truth.is_large:
                 vars(self).pop("_torch_results", None)
                 self.truth.forget_allowances()

@@ -95,7 +95,8 @@ class RowSlices:
 
         This shows what happens only from some size on. The slices' own error at that dtype stands in for torch's.
         """
-        whole, tolerance = self.whole_results(reference), Tolerance(least_eps=least_eps, verdict_only=True)
+        whole = self.whole_results(reference)
+        tolerance = Tolerance(least_eps=least_eps, verdict_only=True, with_errors=False)
 
         def passes(name: str, truth: Expected) -> bool:
             if compare(name, whole[name], truth, tolerance).passed:

@@ -91,7 +91,7 @@ def compare(name: str, result: Any, expected: Expected, tolerance: Tolerance | N
     if not actual.numel():
         return Check(passed=True, max_abs_error=0.0, max_rel_error=0.0, mean_abs_error=0.0, mean_rel_error=0.0)
     comparison = _Comparison(name, actual, expected, tolerance := tolerance or Tolerance())
-    if (tolerance.verdict_only or not tolerance.with_errors) and comparison.is_plainly_right():
+    if not tolerance.with_errors and comparison.is_plainly_right():
         return Check(passed=True)
     return comparison.verdict()
 
