@@ -100,7 +100,17 @@ def _inheritance(pid: int) -> object:
     own = Path(f"/proc/{pid}")
     places = [os.readlink(link) for link in (own / "root", *sorted((own / "ns").iterdir()))]
     status, *limits = ((own / name).read_text(errors="replace") for name in ("status", "cgroup", "limits"))
-    return places, _INHERITED.findall(status), limits, psutil.Process(pid).nice()
+    memory_policy = None
+    with contextlib.suppress(FileNotFoundError), open(own / "numa_maps", "rb") as mappings:
+        memory_policy = mappings.readline().split()[1:2]
+    return (
+        places,
+        _INHERITED.findall(status),
+        limits,
+        memory_policy,
+        psutil.Process(pid).nice(),
+        os.sched_getscheduler(pid),
+    )
 
 
 def _loaded_paths() -> set[str]:
