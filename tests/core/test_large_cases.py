@@ -291,7 +291,8 @@ def test_on_a_gpu(monkeypatch):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     rows = run_here(SOFTMAX, {"torch": None, "wrong": last_row_wrong}, case=case, device="cuda:0", hazards=True)
-    assert (rows["torch"].status, rows["torch"].extra["truth"], rows["torch"].limits) == ("ok", "in slices", {})
+    assert (rows["torch"].status, rows["torch"].extra["truth"]) == ("ok", "in slices")
+    assert rows["torch"].limits.keys() <= {"far_offsets", "huge"}  # They take more than this share.
     assert (rows["wrong"].status, "the last row" in rows["wrong"].reason) == ("mismatch", True)
     # Pieces have a fixed size, which counts for more here than in a case that fills the device.
     assert torch.cuda.max_memory_allocated() - before < 4 * (2 * 4096 * 65536 * 4)

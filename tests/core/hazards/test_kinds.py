@@ -11,6 +11,7 @@ from attrs import evolve
 import opbench
 from opbench import Implementation, Op
 from opbench.model.hazards import HAZARDS, OF_THE_BACKWARD_PASS
+from opbench.worker.devices.cpu import Cpu
 from support.running import run_here
 
 CASE = {"rows": 32, "cols": 64}
@@ -188,6 +189,13 @@ def test_an_honest_backward_pass_has_no_limits():
 def test_a_fault_of_small_cases_fails_a_large_one():
     row = check(SCALE, {"mine": lambda x, factor: scale(x, factor) + (len(x) < 999)}, case={"rows": 4096})["mine"]
     assert row.hazard == "smaller"
+
+
+def test_hazards_that_the_device_has_no_room_for_are_limits(monkeypatch):
+    monkeypatch.setattr(Cpu, "asynchronous", True)
+    monkeypatch.setenv("OPBENCH_MEMORY_GB", "8")
+    row = check(SCALE, {"mine": in_int32}, case={"rows": 8, "cols": 256})["mine"]
+    assert row.limits["far_offsets"] == row.limits["huge"] == "not tried: it needs a device with more memory"
 
 
 @pytest.mark.parametrize("rows", [0, 1])

@@ -141,16 +141,22 @@ class HazardRound:
         is_small = _elements(inputs) <= _MOST_ELEMENTS[self._context.platform.asynchronous]
         draw = functools.partial(self._draw, with_truth=False)
         table = HazardTable(self._op, self._context.job.mode, self._context.platform, params, inputs, draw)
-        tiled = False
+        tiled, too_large = False, dict[str, HazardTrial]()
         trials = table.trials(functools.partial(self._is_wanted, jobs=jobs, is_small=is_small))
         for trial in list(trials)[chosen] if chosen else trials:
             if trial.only_if and (tiled or not self._torch_passes(trial.only_if)):
                 continue
+            if not trial.has_room:
+                too_large[trial.hazard] = trial
+                continue
             tiled |= trial.only_if is not None
+            too_large.pop(trial.hazard, None)
             with self._context.worker.claims.memory(trial.memory):
                 refused = self._try(trial, jobs)
             for narrower in trial.if_refused:
                 self._try(narrower, refused)
+        for trial in too_large.values():
+            self._note_untried(trial, JobFailed("oom", "it needs a device with more memory"), jobs)
         return refusing
 
     def _is_wanted(self, hazard: str, *, jobs: Sequence[JobState], is_small: bool) -> bool:

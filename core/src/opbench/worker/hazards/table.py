@@ -60,6 +60,7 @@ class HazardTrial:
     """A trial that torch must pass for this one to mean anything."""
     memory: int = 0
     """The bytes that it takes, if they are gigabytes."""
+    has_room: bool = True
 
 
 @frozen
@@ -115,9 +116,12 @@ class HazardTable:
             yield self._trial(hazard, condition=Condition(hazard))
 
     def _far_offsets(self) -> Iterator[HazardTrial]:
-        if (name := self._largest_matrix()) and self._fits(size := 2 * INT32_LIMIT * self.inputs.values[name].itemsize):
-            condition = Condition("far_offsets", {"name": name})
-            yield self._trial("far_offsets", condition=condition, detail=name, memory=size)
+        if name := self._largest_matrix():
+            size, condition = (
+                2 * INT32_LIMIT * self.inputs.values[name].itemsize,
+                Condition("far_offsets", {"name": name}),
+            )
+            yield self._trial("far_offsets", condition=condition, detail=name, memory=size, has_room=self._fits(size))
 
     def _sizes(self) -> Iterator[HazardTrial]:
         op, params = self.op, self.params
@@ -166,14 +170,12 @@ class HazardTable:
             copies = INT32_LIMIT // max(1, *(tensor.numel() for tensor in growing)) + 2
             # A backward pass also holds the gradient that flows in.
             size = sum(tensor.numel() for tensor in growing) * copies * self.inputs.case.dtype.itemsize
-            if self._fits(size := size * (1 if self.mode == "fwd" else 2)):
-                few, many = (
-                    self._trial(
-                        "huge", condition=Condition("tiled", {"names": names, "copies": n}), built_for=scaled(n)
-                    )
-                    for n in (_COPIES_TO_TRY, copies)
-                )
-                yield evolve(many, only_if=few, memory=2 * size)  # With room for temporaries.
+            size *= 1 if self.mode == "fwd" else 2
+            few, many = (
+                self._trial("huge", condition=Condition("tiled", {"names": names, "copies": n}), built_for=scaled(n))
+                for n in (_COPIES_TO_TRY, copies)
+            )
+            yield evolve(many, only_if=few, memory=2 * size, has_room=self._fits(size))  # Twice, for temporaries.
 
     def _trial(self, hazard: str, **fields: Any) -> HazardTrial:
         return HazardTrial(hazard=hazard, params=self.params, **fields)
