@@ -2,20 +2,24 @@
 
     python tests/bench/models.py [MODEL...] [--only replay,optimize,rivals,loss] [--small] [--out DIR]
 
-Each part runs in a process of its own, and `optimize` starts from empty caches. `--small` shrinks the models for a CPU.
-The diffusion transformer needs diffusers, and Liger's rows need liger-kernel. It exits 1 if a target is missed.
+Each part runs in a process of its own, and Llama's training is optimized from empty caches.
+`--small` shrinks the models for a CPU. The diffusion transformer needs diffusers, and Liger's rows need
+liger-kernel. It exits 1 if a target is missed.
 """
 
 import argparse
 import contextlib
 import functools
 import json
+import multiprocessing
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -134,29 +138,48 @@ MODELS = ["llama_training", "llama_prefill", "llama_decoding", "qwen3_moe", "dif
 MODELS += ["gpt2_8x1024", "gpt2_1x128"]
 
 
+def as_written(captured):
+    """The cases of what the model itself calls. The `torch` backend may fuse an op that the model writes out."""
+    replays = list(captured.replays)
+    for region in (region for region in captured.regions if region.site and not region.site.is_torchs_own):
+        region.case.calls -= Counter(fwd=1, bwd=region.backward_passes)
+        region.case.time_us -= region.time_us
+        for call in (call for call in region.calls if call.case and call.device == captured.account.device):
+            call.case.calls["fwd"] += 1
+            call.case.time_us += call.time_us
+            replays.append(call.case)
+    return opbench.Capture(cases=[case for case in captured.cases if case.calls], replays=[*dict.fromkeys(replays)])
+
+
 def replay(name, folder):
     """The share that has a case, and the sum of the replayed cases over the time that they took in the model."""
     from opbench.recording.suite import write_suite
 
     captured = sdk.capture_step(*globals()[name]())
-    write_suite(captured, folder / "suite.yaml")
+    account, own = captured.account, as_written(captured)
+    write_suite(own, folder / "suite.yaml")
+    del captured
     torch.accelerator.is_available() and torch.accelerator.empty_cache()
     keys = {"hazards": False, "cache": "warm", "budget": 0.05}
     rows = opbench.run(suite=folder / "suite.yaml", backend="torch", device=DEVICE, keys=keys, out=folder / "replay")
-    replayed = sum(row.settings.calls * (row.time_us or 0) for row in rows) / captured.account.busy_us
+    replayed = sum(row.settings.calls * (row.time_us or 0) for row in rows) / account.busy_us
     failed = [f"{row.op} {row.case}: {row.reason}" for row in rows if row.status != "ok"]
-    figures = {"coverage": captured.account.coverage, "replayed": replayed, "cases": len(rows), "failed": failed}
+    figures = {"coverage": account.coverage, "replayed": replayed, "cases": len(rows), "failed": failed}
     pairs = {}
-    for case in (*captured.cases, *captured.replays):
-        own = [row for row in rows if (row.op, row.case) == (case.op, case.case)]
-        again = sum(row.settings.calls * (row.time_us or 0) for row in own)
+    for case in (*own.cases, *own.replays):
+        again = sum(
+            row.settings.calls * (row.time_us or 0) for row in rows if (row.op, row.case) == (case.op, case.case)
+        )
         pairs[f"{case.op} {sdk.format_case(case.case)}"[:90]] = round(case.time_us), round(again)
     figures["furthest_us"] = sorted(pairs.items(), key=lambda pair: -abs(pair[1][0] - pair[1][1]))[:5]
-    figures |= {"busy_us": captured.account.busy_us, "clock_us": captured.account.clock_us}
+    figures |= {"busy_us": account.busy_us, "clock_us": account.clock_us}
     return figures, {"95% has a case": figures["coverage"] >= 0.95, "replays within 15%": abs(replayed - 1) <= 0.15}
 
 
 def optimized(name, folder):
+    caches = ("OPBENCH_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TILELANG_CACHE_DIR")
+    if name == "llama_training":
+        os.environ.update({cache: str(folder / cache.lower()) for cache in caches})
     model, step = globals()[name]()
     started = time.monotonic()
     result = optimize(model, step, folder / "choices.json", run_folder=folder / "run")
@@ -186,15 +209,16 @@ def rival(name, folder, which):
         platform = sdk.platform_of(next(model.parameters()).device)
         for _ in range(3):
             step()
-        (timing,) = sdk.time_steps(step, [contextlib.nullcontext], platform, budget=6, lead_in=True)
+        (timing,) = sdk.time_steps(step, [contextlib.nullcontext], platform, budget=3, lead_in=True)
     peak = None if SMALL else torch.cuda.max_memory_allocated() / 2**30
     return {"ms": timing.median_us / 1000, "peak_gib": peak}, {}
 
 
 def rivals(name, folder):
-    has_liger = not SMALL and find_spec("liger_kernel") and name.startswith(("llama", "qwen"))
+    is_small = "SMALL_MODELS" in os.environ
+    has_liger = not is_small and find_spec("liger_kernel") and name.startswith(("llama", "qwen"))
     variants = ["eager", "opbench", "compile", *(["liger_plain_loss", "liger_fused_loss"] if has_liger else [])]
-    figures = {which: in_new_process(name, folder, f"rival:{which}")[0] for which in variants}
+    figures = {which: in_new_process(rival, name, folder, which)[0] for which in variants}
     times = {which: own["ms"] for which, own in figures.items() if "ms" in own}
     told = json.loads((folder / "choices.json").read_text())["step"]
     gap = (told["before_ms"] - told["after_ms"]) - (times["eager"] - times["opbench"])
@@ -202,7 +226,7 @@ def rivals(name, folder):
         "not slower": not told["swaps"] or times["opbench"] <= times["eager"],
         "gain within 5% of the step": not told["swaps"] or abs(gap) <= 0.05 * times["eager"],
     }
-    if name == "llama_training" and not SMALL:
+    if name == "llama_training" and not is_small:
         targets["1.35× eager"] = times["eager"] / times["opbench"] >= 1.35
         targets["faster than every rival"] = times.keys() == {*variants} and min(times, key=times.get) == "opbench"
     return figures, targets
@@ -231,7 +255,7 @@ def losses(name, folder):
     }
 
 
-def host_time():
+def host_time(name, folder):
     """What a swapped norm costs the host beyond a module that calls the same kernel on the same rows by hand."""
     from opbench_models.applying import Applied
     from opbench_models.choices import Kernel
@@ -262,14 +286,14 @@ def host_time():
     return {"added_us": added}, {"at most 3 µs a call": added <= 3 and not applied.original_calls["rms_norm"]}
 
 
-def in_new_process(name, folder, part):
-    variables = dict(os.environ)
-    if part == "optimize":
-        caches = ("OPBENCH_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TILELANG_CACHE_DIR")
-        variables |= {cache: str(folder / cache.lower()) for cache in caches}
-    command = [sys.executable, __file__, name, "--out", str(folder), "--part", part]
-    ended = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, check=False)
-    return json.loads(ended.stdout.splitlines()[-1]) if ended.returncode == 0 else ({}, {f"{part} ran": False})
+def in_new_process(part, *arguments):
+    """It is forked from one that has only imported the libraries."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+        try:
+            return process.submit(part, *arguments).result()
+        except Exception:
+            traceback.print_exc()
+            return {}, {f"{part.__name__} ran": False}
 
 
 def main():
@@ -278,13 +302,9 @@ def main():
     parser.add_argument("--only", default=",".join(("host", *PARTS)))
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--out", type=Path, default=None)
-    parser.add_argument("--part", help=argparse.SUPPRESS)
     given = parser.parse_args()
-    if given.part:
-        part, *more = given.part.split(":")
-        parts = {"replay": replay, "optimize": optimized, "rivals": rivals, "rival": rival, "loss": losses}
-        print(json.dumps(host_time() if part == "host" else parts[part](given.models[0], given.out, *more)))
-        return 0
+    multiprocessing.set_forkserver_preload(["opbench_models.optimizing", "transformers.modeling_utils"])
+    parts = {"host": host_time, "replay": replay, "optimize": optimized, "loss": losses}
     os.environ.update({"SMALL_MODELS": "1"} if given.small else {})
     root, only = given.out or Path(tempfile.mkdtemp(prefix="opbench-models-")), given.only.split(",")
     work = [("any", "host")] if "host" in only else []
@@ -292,7 +312,8 @@ def main():
     missed = []
     for name, part in (pair for pair in work if pair[1] != "loss" or pair[0] == "llama_training"):
         (root / name).mkdir(parents=True, exist_ok=True)
-        figures, targets = in_new_process(name, root / name, part)
+        run = rivals if part == "rivals" else functools.partial(in_new_process, parts[part])
+        figures, targets = run(name, root / name)
         print(name, part, json.dumps(figures), flush=True)
         missed += [f"{name}: {target}" for target, is_met in targets.items() if not is_met]
     print("\n".join(f"MISSED {each}" for each in missed) or "every target was met", f"(files in {root})")

@@ -20,6 +20,7 @@ def count_cases(capture: Capture, calls: Sequence[Call]) -> None:
     device, replayed = device_of(calls), dict[CapturedCase, None]()
     for call in calls:
         if call.region:
+            call.region.calls.append(call)
             call.region.time_us += call.time_us
         elif call.case and call.device == device:
             call.case.calls["fwd"] += 1

@@ -41,6 +41,7 @@ class Region:
     shapes: str
     site: Any = None
     """What the finder that claimed it wants to remember."""
+    calls: list["Call"] = field(factory=list, repr=False)
     backward_passes: int = 0
     time_us: float = 0
 
