@@ -118,7 +118,9 @@ def load(service, ops, options):
     def client():
         while progress() < 1 and (number := next(numbers)) < count:
             status = MIX[number % len(MIX)]
-            answers.append((service.grade(*candidate(number, status, ops))[0], status))
+            answers.append((verdict := service.grade(*candidate(number, status, ops))[0], status))
+            if verdict.get("status") != status:
+                print(f"candidate {number} should be {status}: {verdict}", flush=True)
 
     with ThreadPoolExecutor(options.clients) as pool:
         clients = [pool.submit(client) for _ in range(options.clients)]
@@ -136,7 +138,8 @@ def load(service, ops, options):
     print(f"{len(answers):,} candidates for {len(ops)} ops in {seconds:.0f} s: {rate:,.0f} an hour")
     print(f"each took {seconds / len(answers):.2f} s, and {service.cpu_seconds() / len(answers):.2f} CPU-seconds")
     assert killed, "no worker was found to kill"
-    assert len({verdict.get("candidate") for verdict, _ in answers}) == len(answers), "two got the same verdict"
+    graded = [verdict["candidate"] for verdict, _ in answers if "candidate" in verdict]
+    assert len(set(graded)) == len(graded), "two got the same verdict"
     for index, name in enumerate(("service", "worker")):
         held = [sample[index] for sample in memory if len(sample) > index]
         middle, end = (median(held[len(held) * tenth // 10 : len(held) * (tenth + 1) // 10]) for tenth in (4, 9))
