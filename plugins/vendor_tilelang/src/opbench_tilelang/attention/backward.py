@@ -144,11 +144,10 @@ def differentiate(head_dim: int, dtype: str) -> Any:
                     T.warpgroup_fence_operand(scores, num_regs=KEYS * ROWS // CONSUMERS)
                     if key + KEYS > T.min(tile * ROWS + shift + 1, length):
                         for i, j in T.Parallel(KEYS, ROWS):
-                            scores[i, j] = T.if_then_else(
-                                j >= T.if_then_else(key + i < length, key + i - shift - tile * ROWS, ROWS),
-                                scores[i, j],
-                                -T.infinity("float32"),
-                            )
+                            # Inside the comparison, this would cost TileLang's simplifier seconds.
+                            edge = T.alloc_var("int32")
+                            edge = T.if_then_else(key + i < length, key + i - shift - tile * ROWS, ROWS)
+                            scores[i, j] = T.if_then_else(j >= edge, scores[i, j], -T.infinity("float32"))
                     for i, j in T.Parallel(KEYS, ROWS):
                         scores[i, j] = T.exp2(scores[i, j] * (scale * LOG2_E) - row_log_sums[stage, j])
                     T.copy(scores, weights)
