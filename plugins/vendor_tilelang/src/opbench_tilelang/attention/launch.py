@@ -19,9 +19,11 @@ _ALIGNMENT = 8
 """The copy engine needs rows that are multiples of 16 bytes."""
 _HOPPER = (9, 0)
 _LONGEST_SEQUENCE = 2**29
-# The kernels give each warp its role and place every barrier themselves.
 _PASSES = {
     "tl.enable_fast_math": True,
+    # With ten times this, its default, Z3 takes seconds more for the same code. 1,000 is enough, and 300 is not.
+    "arith.z3_rlimit": 10_000,
+    # The kernels give each warp its role and place every barrier themselves.
     "tl.disable_warp_specialized": True,
     "tl.disable_thread_storage_sync": True,
     "tl.disable_shared_memory_reuse": True,
