@@ -82,7 +82,7 @@ from .model.settings import (
     settings_with as settings_with,
     unusual_settings as unusual_settings,
 )
-from .model.source import content_hash as content_hash, local_files as local_files
+from .model.source import content_hash as content_hash, local_files as local_files, parse_python as parse_python
 from .model.step import Account as Account, ModelStep as ModelStep, Swap as Swap
 from .model.strictness import lacking_checks as lacking_checks, weaker_check as weaker_check
 from .model.strides import parse_strides as parse_strides

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 import re
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ _LARGEST_PARSED_BYTES = 4 * 2**20
 _CODE_SUFFIXES = (".py", ".so", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".cuh")
 _FUNCTION_NAME = re.compile(r"[\w.]+:[A-Za-z_][\w.]*")
 _RELATIVE_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
+_PARSING = threading.RLock()
 
 
 def local_files(paths: Iterable[Path | str]) -> list[Path]:
@@ -52,6 +54,12 @@ def code_files(path: Path) -> list[Path]:
     return sorted(file for file in (path, *path.rglob("*")) if file.suffix in _CODE_SUFFIXES and file.is_file())
 
 
+def parse_python(code: bytes | str, file: str = "<unknown>") -> ast.Module:
+    """`ast.parse`, which before Python 3.11.8 and 3.12.2 may raise `SystemError` if two threads are in it."""
+    with _PARSING:
+        return ast.parse(code, file)
+
+
 def named_modules(file: Path) -> set[str]:
     """The top-level modules that a Python file imports, or names in a text such as `module:function`."""
     return {name for name in _mentions(file) if name.isidentifier()}
@@ -76,7 +84,7 @@ def _mentions(file: Path) -> tuple[str, ...]:
 def _mentioned_in(code: bytes) -> tuple[str, ...]:
     """Top-level modules, and the relative paths of code files, such as a `kernel.cu` that it compiles."""
     modules, files = [], []
-    for node in ast.walk(ast.parse(code)):
+    for node in ast.walk(parse_python(code)):
         match node:
             case ast.Import(names=aliases):
                 modules += [alias.name for alias in aliases]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from opbench import BadInput
-from opbench.sdk import describe
+from opbench.sdk import describe, parse_python
 
 LARGEST_CANDIDATE_BYTES = 2**20
 TOO_LARGE = f"the file is larger than the limit of {LARGEST_CANDIDATE_BYTES // 2**20} MiB"
@@ -45,7 +45,7 @@ def defined_names(code: bytes) -> Iterator[str]:
     """Read from the text, so that a candidate cannot decide to leave out a case once it has seen it."""
     try:
         with _PARSING, warnings.catch_warnings(action="ignore"):
-            waiting: list[ast.AST] = [ast.parse(code)]
+            waiting: list[ast.AST] = [parse_python(code)]
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return
     while waiting:

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from opbench.sdk import parse_python
+
 _MEANT_BY_NONE = {"pin_memory": {"False"}, "memory_format": {"torch.preserve_format"}}
 
 
@@ -24,7 +26,7 @@ def function_names(op: str, signatures: Mapping[str, str], overload: str | None)
 
 def parse_signature(signature: str) -> ast.FunctionDef:
     """An op's signature as the header of a Python function."""
-    header = ast.parse(f"def {signature}: ...").body[0]
+    header = parse_python(f"def {signature}: ...").body[0]
     assert isinstance(header, ast.FunctionDef)
     return header
 

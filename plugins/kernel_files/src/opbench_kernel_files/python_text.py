@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from opbench import BadInput
-from opbench.sdk import local_files
+from opbench.sdk import local_files, parse_python
 from opbench_kernel_files.model import Kernel, Parameter, source_hash
 
 LARGEST_SOURCE_BYTES = 4 * 2**20
@@ -31,7 +31,7 @@ def parse(path: Path) -> ast.Module:
     if b"\0" in data:
         raise BadInput(f"{path} is not UTF-8 text, which Python needs; save the file as UTF-8")
     try:
-        return ast.parse(data, str(path))
+        return parse_python(data, str(path))
     except SyntaxError as error:
         raise BadInput(f"{path}:{error.lineno}: {error.msg}") from None
     except (RecursionError, MemoryError):

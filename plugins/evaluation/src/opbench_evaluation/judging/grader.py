@@ -174,6 +174,7 @@ class Grader:
         """A full disk is `BadInput` to a command, but to a judge's caller that would blame the request."""
         failure = OpbenchError(f"the judge could give no verdict: {sdk.describe(error)}")
         failure.__cause__ = error
+        sdk.log.warning("{failure}", failure=failure)
         self._backlog.answer(key, failure)
 
 
