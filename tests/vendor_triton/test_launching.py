@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from opbench import Unsupported
 from opbench.sdk import registry
-from opbench_triton import launching
+from opbench_triton import binding, launching
 from opbench_triton.activation.elementwise import activate
 from opbench_triton.launching import is_tracked, launch, planned
 from support.attention import call, case_of, sized
@@ -179,7 +179,7 @@ def test_a_kept_plan_gives_the_launcher_what_a_new_one_would_through_triton(op, 
             wanted.append(launched(*each))
     for each in calls:
         launched(*each)
-    if launching.IS_KNOWN_RELEASE:
+    if binding.IS_KNOWN_RELEASE:
         monkeypatch.setattr(nvidia.CudaLauncher, "__call__", None)
     assert [launched(*each) for each in calls] == wanted
     assert all(wanted)

@@ -8,7 +8,7 @@ import opbench
 from opbench import Unsupported, check_close
 from opbench.sdk import registry
 from opbench_ops_matmul.tiers import LONGEST_FAST_SUM
-from opbench_triton.launching import IS_KNOWN_RELEASE
+from opbench_triton.binding import IS_KNOWN_RELEASE
 from opbench_triton.matmul import formats, plans, product
 from opbench_triton.matmul.plans import Gpu, ProductPlan, ProductShape
 from support.compiling import SHARED_MEMORY, compiled_for, resources

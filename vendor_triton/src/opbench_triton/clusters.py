@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from opbench_triton.launching import IS_KNOWN_RELEASE
+from opbench_triton.binding import IS_KNOWN_RELEASE
 from opbench_triton.tiling import multiprocessors
 
 # A mailbox is a barrier that waits for 8 bytes from each program, then a slot for each.

@@ -12,7 +12,8 @@ from opbench_ops_attention.masks import Mask
 from opbench_triton.attention.backward import key_gradients, query_gradients
 from opbench_triton.attention.forward import attend, merge
 from opbench_triton.attention.tiles import HOPPER, Tiles, architecture, backward_tiles, forward_tiles
-from opbench_triton.launching import Launch, View, contiguous, planned
+from opbench_triton.binding import View
+from opbench_triton.launching import Launch, contiguous, planned
 from opbench_triton.tiling import ceil_div, multiprocessors, power_of_two
 
 _MOST_PARTS = 64

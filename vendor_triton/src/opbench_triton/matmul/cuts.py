@@ -6,7 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 
-from opbench_triton.launching import Launch, View
+from opbench_triton.binding import View
+from opbench_triton.launching import Launch
 from opbench_triton.matmul.hopper import multiply_in_groups
 from opbench_triton.matmul.plans import Gpu, ProductPlan
 from opbench_triton.tiling import ceil_div, power_of_two

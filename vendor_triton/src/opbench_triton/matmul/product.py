@@ -13,7 +13,8 @@ from opbench.sdk import is_interpreting_triton
 from opbench_ops_matmul.grouped import expert_of_each_row
 from opbench_ops_matmul.sorted_moe import sorted_moe
 from opbench_ops_matmul.tiers import tier_of
-from opbench_triton.launching import IS_KNOWN_RELEASE, Launch, View, contiguous, is_tracked, planned
+from opbench_triton.binding import IS_KNOWN_RELEASE, View
+from opbench_triton.launching import Launch, contiguous, is_tracked, planned
 from opbench_triton.matmul import formats, kernels, plans
 from opbench_triton.matmul.backward import Product
 from opbench_triton.matmul.plans import HOPPER, Gpu, ProductPlan, ProductShape
