@@ -14,7 +14,7 @@ FLAGS = {
     "no_device_work": "the call launched nothing on the device, so it has no time",
     "interpreted": "checked in an interpreter, whose times mean nothing",
     "check_only": "checked and not timed, as asked",
-    "no_hazards": "hazards were not tried, as asked, so it is checked on tidy inputs alone",
+    "no_hazards": "hazards were not tried, so it is checked on tidy inputs alone",
     "eager_fallback": "a `torch.compile` function ran eagerly, as it does past its limit of recompilations",
     "unchecked": "correctness was not checked",
     "low_precision_truth": "the reference cannot run or fit in float64, so the truth has the case's own rounding",

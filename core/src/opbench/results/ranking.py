@@ -12,6 +12,8 @@ from opbench.results.intervals import half_width
 
 _WIDEST_STARRED = 0.5
 """With half an interval wider than this share of it, a time is too little known to win."""
+_FEWEST_APART = 4
+"""Two sets of so many samples of one time lie wholly apart in 3% of runs. An interval needs more."""
 _EAGER_MARGIN = 1.1
 """A short loop on a busy host is no more exact than this."""
 
@@ -31,7 +33,7 @@ class CaseRanking:
 
     @property
     def leaders(self) -> tuple[Result, ...]:
-        """The fastest row, and those not known to be slower: their intervals overlap its own, or are absent."""
+        """The fastest row, and those not known to be slower: their intervals, or else samples, overlap its own."""
         return tuple(row for row in self.ranked if row is self.fastest or not _is_slower(row, self.ranked[0]))
 
     @property
@@ -105,4 +107,8 @@ def _ranked(rows: Sequence[Result]) -> tuple[Result, ...]:
 
 
 def _is_slower(row: Result, fastest: Result) -> bool:
-    return time_bounds(row)[0] > time_bounds(fastest)[1]
+    (low, high), (_, fastest_high) = time_bounds(row), time_bounds(fastest)
+    if max(high, fastest_high) < math.inf:
+        return low > fastest_high
+    own, theirs = (each.timing.samples_us if each.timing else () for each in (row, fastest))
+    return min(len(own), len(theirs)) >= _FEWEST_APART and min(own) > max(theirs)
