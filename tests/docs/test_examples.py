@@ -19,6 +19,7 @@ import opbench
 from opbench.cli.main import build
 from opbench.sdk import to_json, with_samples
 from support import user_files
+from support.evaluation import endpoint
 from support.manual import PAGES, ROOT, examples
 
 
@@ -32,7 +33,12 @@ class Departure(NamedTuple):
     steadied: bool = False
     """True to give the run folders that it names equal times first, since two runs on a shared CPU may differ."""
     edits: tuple[tuple[str, str], ...] = ()
-    """Replacements in a block of Python."""
+    """Patterns in its text, with their replacements."""
+
+    def edited(self, text):
+        for pattern, replacement in self.edits:
+            text = re.sub(pattern, replacement, text)
+        return text
 
 
 def parsed(reason):
@@ -51,7 +57,14 @@ TORCH_AT_SMALL_SIZES = (("cases = ", "softmax = lambda x, _: reference(x)\ncases
 ALSO_AS_CURRENT = (
     ('"trusted"', "out"),
     ("rounds=5", "rounds=2"),
-    ("opbench.", 'for out in "trusted", "current": opbench.'),
+    (r"opbench\.", 'for out in "trusted", "current": opbench.'),
+)
+CHECKED = "--set check_only=true --set hazards=off"
+SHRUNK = smaller(f"--preset smoke {CHECKED}", edits=((r"\b\d{4,}\b", "64"), (r"--preset \S+|--set num_kv_heads=8", "")))
+GENERATED = Departure(
+    "a script on loopback stands in for the model, and answers one op",
+    more=f"--op aten::cos --set dtype=fp32 --no-held-out {CHECKED}",
+    edits=((r"--(base-url|dataset|op|op-name) \S+|--single-test", ""), (r"rounds \d", "rounds 1")),
 )
 INSTALLS = parsed("it installs packages, as tests/install and tests/core/authoring/test_packages.py do")
 
@@ -62,7 +75,7 @@ DEPARTURES = {
     r": (\w+=\S+ )*python .*bench": parsed("it is a benchmark for an idle GPU"),
     r": opbench run .*tests/bench/": GPU_SIZED,
     r"^datasets: PYTHONPATH": parsed("it needs vLLM built for a GPU"),
-    r"^(ops/\w+|benchmarks): opbench run": GPU_SIZED,
+    r"^ops/\w+: opbench run": SHRUNK,
     r"^README: opbench run rms_norm": GPU_SIZED,
     r"^README: opbench run matmul": smaller("--set K=64 --set N=64"),
     r": opbench accept .*(--backend triton|--baseline /tmp/first)": GPU_SIZED,
@@ -79,17 +92,20 @@ DEPARTURES = {
     r"^tutorial: (?s:.*)rounds=5": Departure("the reader makes the second run", edits=ALSO_AS_CURRENT),
     r"^(tutorial|gate|migrating|pipeline): opbench (baseline|compare)": NOISY,
     r"^README: opbench optimize": parsed("its own page runs it"),
-    r"^opinfo: opbench run --dataset": Departure("tests/ops_opinfo runs a sample of its ops", more="--dry-run"),
-    r"^opinfo: opbench report": parsed("its run was only planned"),
-    r"^problem-sets: ": parsed("it needs their repositories; tests/kernel_files and tests/evaluation have such files"),
-    r"^sealed: export ": parsed("it sets a variable, as tests/core/sealed does"),
+    r"^opinfo: .*flaggems": GPU_SIZED,
+    r"^opinfo: opbench run": Departure("it takes minutes", edits=(("--dataset opinfo", "opinfo::cos"),)),
+    r"^problem-sets: ": smaller("--set hazards=off --set cache=warm"),
     r"^models: opbench optimize": Departure("races are slow; tests/models has one", more="--backend triton"),
     r"^capture: opbench run": smaller("--set repeat=1 --set warmup=0 --set cache=warm --set hazards=off"),
     r"^pipeline: opbench pipeline cache$": smaller("--pattern zipf --steps 4 --warmup-batches 4"),
     r"^ascend: opbench check-npu": parsed("it needs an NPU; tests/vendor_npu runs it on a simulated one"),
     r"^cluster: RAY_ADDRESS": parsed("it needs a cluster; tests/executor_ray starts its own"),
     r"^judge: opbench serve": parsed("it runs until it is stopped; tests/evaluation starts and stops it"),
-    r"^generate: ": parsed("it needs a model's endpoint or an agent; tests/evaluation has scripted ones"),
+    r"^generate: transformers": parsed("it runs until it is stopped"),
+    r"^generate: .*--agent": GENERATED._replace(
+        edits=(*GENERATED.edits, ("my-agent --prompt.*'", "cat ../../../../reply.md'"))
+    ),
+    r"^generate: opbench": GENERATED,
     r"^add-an-op: (from|import|def) ": parsed("it is in the package that tests/core/authoring/test_packages.py runs"),
     r"^evaluation: @triton": parsed("it is the candidate that this page's commands grade"),
 }
@@ -119,11 +135,15 @@ class Reader:
         (folder / "tests").symlink_to(ROOT / "tests")
 
     def sh(self, line, departure):
-        words = words_of(line.replace("/tmp/", f"{self._folder}/"))
+        words = words_of(departure.edited(line).replace("/tmp/", f"{self._folder}/"))
         if not departure.runs:
             check_without_running(words)
         elif words[0] == "cd":
             self._monkeypatch.chdir(self._folder / words[1])
+        elif words[0] == "export":
+            self._monkeypatch.setenv(*words[1].split("=", 1))
+        elif words[:2] == ["opbench", "generate"]:
+            self._generate([*words[1:], *departure.more.split()])
         else:
             assert words[0] == "opbench", f"list this in DEPARTURES: {line}"
             for folder in map(Path, words) if departure.steadied else ():
@@ -135,9 +155,14 @@ class Reader:
                 graded = [row for row in rows if row.candidate and row.case.get("dtype") != "bf16"]  # Not on a CPU.
                 assert {row.reason for row in graded} == {None}, line
 
+    def _generate(self, words):
+        with endpoint({"": [{"text": Path("reply.md").read_text()}]}) as (address, _):
+            outcome = self._cli(*words, *([] if "--agent" in words else ["--base-url", address]), "--json")
+        assert outcome.code == 0, outcome.stderr
+        assert outcome.json["runs"][0]["overall"]["pass_at_k_by_round"] == {"1": 1}, outcome.stdout
+
     def python(self, text, departure):
-        for old, new in departure.edits:
-            text = text.replace(old, new)
+        text = departure.edited(text)
         # As in a notebook, where Triton finds a kernel's source in the cache of lines.
         cell = f"<cell {uuid.uuid4()}>"
         self._monkeypatch.setitem(linecache.cache, cell, (len(text), None, text.splitlines(keepends=True), cell))

@@ -14,6 +14,36 @@ SUITE = '[set]\nrepeat = 6\ncache = "warm"\n\n[ops.rms_norm]\nrows = 8\ncols = 6
 WORKLOAD = {"cases": [{"arg_type": "default", "dtype": "float32", "M": 8, "K.N": [[16, 32]]}]}
 XPU_PERF_ROW = {"op_name": "gemm", "provider": "torch", "arguments": {"M": 8}, "targets": {"latency(us)": 10.0}}
 PROFILE = "Name,Type,Accelerator Core,Start Time(us),Duration(us)\nMatMulV2,MatMulV2,AI_CORE,1,7\n"
+DEFINITION = {
+    "name": "rmsnorm_h128",
+    "op_type": "rmsnorm",
+    "axes": {"batch_size": {"type": "var"}, "hidden": {"type": "const", "value": 128}},
+    "inputs": {"x": {"shape": ["batch_size", "hidden"], "dtype": "float32"}},
+    "outputs": {"y": {"shape": ["batch_size", "hidden"], "dtype": "float32"}},
+    "reference": "def run(x):\n    return x * x.square().mean(-1, keepdim=True).rsqrt()\n",
+}
+TRACE = {
+    "definition": "rmsnorm_h128",
+    "workload": {"uuid": "1", "axes": {"batch_size": 3}, "inputs": {"x": {"type": "random"}}},
+}
+SOLUTION = {
+    "name": "mine",
+    "definition": "rmsnorm_h128",
+    "spec": {"language": "triton", "entry_point": "main.py::run", "destination_passing_style": False},
+}
+INTERPRETED_NORM = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def norm(x, y):
+    at = 128 * tl.program_id(0) + tl.arange(0, 128)
+    row = tl.load(x + at)
+    tl.store(y + at, row * tl.rsqrt(tl.sum(row * row) / 128))
+
+def run(x):
+    norm[(len(x),)](x, y := torch.empty_like(x))
+    return y
+"""
 
 
 def bring(page, folder):
@@ -39,7 +69,13 @@ def bring(page, folder):
             put("KernelBench/level1/1_ReLU.py", problem)
             put("solutions/level_1_problem_1_sample_0_kernel.py", problem.replace("class Model(", "class ModelNew("))
         case "problem-sets":
-            put("kernel.py", "")
+            put("kernel.py", DEFINITION["reference"])
+            put("flashinfer_trace/definitions/rmsnorm/rmsnorm_h128.json", DEFINITION)
+            put("flashinfer_trace/workloads/rmsnorm/rmsnorm_h128.jsonl", TRACE)
+            sources = [{"path": "main.py", "content": INTERPRETED_NORM}]
+            put("flashinfer_trace/solutions/rmsnorm/mine.json", {**SOLUTION, "sources": sources})
+        case "generate":
+            put("reply.md", f"```python\n{candidate}\n```")
         case "importing":
             put("reports/gemm-torch.jsonl", XPU_PERF_ROW)
             put("workloads/basic/gemm.json", WORKLOAD)
