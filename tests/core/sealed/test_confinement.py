@@ -115,7 +115,7 @@ def test_what_pip_installed_beside_the_work_can_be_imported(cli, write, tmp_path
             out.copy_(importlib.import_module("halves").softmax(x))
     """
     monkeypatch.syspath_prepend(tmp_path / "site")
-    ended = cli("kernel", write("site/work/kernel.py", kernel), *SOFTMAX, "--allow_torch")
+    ended = cli("kernel", write("site/mine/kernel.py", kernel), *SOFTMAX, "--allow_torch")
     assert ended.code == 0, ended.stdout
 
 
