@@ -21,7 +21,8 @@ from support.memory_bound import (
 )
 
 OPS = (*NORMS, *ACTIVATIONS, BAG)
-FUSED = ("fused_add_rms_norm", "modulated_rms_norm", "modulated_layer_norm", "geglu", "rope", "cross_entropy")
+FUSED = ("fused_add_rms_norm", "modulated_rms_norm", "modulated_layer_norm", "geglu", "rope")
+FUSED += ("cross_entropy", "linear_cross_entropy")
 BAG_SHAPE = "batch_size.bag_size.vocab_size.dim"
 
 # Nothing; tiles of several rows; more tiles than programs; rows longer than a tile.
@@ -63,6 +64,7 @@ def test_the_fused_kernels_and_few_long_rows_are_right_in_the_interpreter(monkey
         "geglu": {"rows": 5, "cols": 129, "dtype": "fp32"},
         "rope": heads | {"partial.interleaved.shared_angles": [[1.0, True, True], [0.4, False, False]]},
         "cross_entropy": {"rows.vocab.reduction": [[0, 8, "mean"], [3, 9, "none"], [2, 9000, "sum"]]},
+        "linear_cross_entropy": {"rows": 3, "hidden": 16, "vocab": 9},
     }
     keys = {"check_only": True, "hazards": False}
     jobs = opbench.plan(cases, backend="triton", mode="fwd_bwd", device="cpu", keys=keys)

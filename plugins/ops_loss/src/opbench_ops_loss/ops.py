@@ -18,7 +18,11 @@ _LOSS_BYTES = 4
 _FLOPS = 4
 """For each logit, in either pass. An exponential counts as one."""
 _CUDA_EXTRA = "install opbench with its `cuda` extra"
-_LIBRARY_HINTS = {"liger": f"{_CUDA_EXTRA}, and liger-kernel", "quack": f"{_CUDA_EXTRA}, and quack-kernels"}
+_HINTS = {
+    "triton": f"{_CUDA_EXTRA}, or `pip install ./vendor_triton` in a checkout",
+    "liger": f"{_CUDA_EXTRA}, and liger-kernel",
+    "quack": f"{_CUDA_EXTRA}, and quack-kernels",
+}
 
 # The hidden size and vocabulary of GPT-2, Mistral 7B, Llama 3.2 1B, Llama 3.1 8B, Qwen2.5-7B and Gemma 3 1B.
 _MODELS = [[768, 50257], [4096, 32000], [2048, 128256], [4096, 128256], [3584, 152064], [1152, 262144]]
@@ -132,6 +136,7 @@ def _loss(reference: Callable[..., Tensor], description: str, sizes: dict[str, i
         resolve=_resolve,
         axis="rows",
         key_aliases={"num_tokens": "rows", "vocab_size": "vocab"},
+        install_hints=_HINTS,
         **fields,
     )
 
@@ -148,7 +153,6 @@ def opbench_ops() -> Iterator[Op]:
         presets=_PRESETS,
         hazards={"ignored_targets": _with_ignored_targets, "masked_vocabulary": _with_masked_vocabulary},
         matches={functional.cross_entropy: _match},
-        install_hints=_LIBRARY_HINTS | {"triton": f"{_CUDA_EXTRA}, or `pip install ./vendor_triton` in a checkout"},
     )
     yield _loss(
         linear_cross_entropy,
@@ -158,7 +162,6 @@ def opbench_ops() -> Iterator[Op]:
         differentiable=("x", "weight"),
         presets=_LINEAR_PRESETS,
         hazards={"ignored_targets": _with_ignored_targets},
-        install_hints=_LIBRARY_HINTS,
     )
 
 

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
 from opbench import Case
 from opbench.sdk import refuse_second_derivative
@@ -167,7 +168,18 @@ def cross_entropy(logits: Tensor, target: Tensor, ignore_index: int, reduction: 
     return compute(logits.contiguous(), target.contiguous(), ignore_index, reduction)
 
 
+def linear_cross_entropy(x: Tensor, weight: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
+    """The op `linear_cross_entropy`. Chunks would save memory, but each must read and add to the weight's gradient."""
+    return cross_entropy(functional.linear(x, weight), target, ignore_index, reduction)
+
+
 def build(case: Case) -> Callable[..., Tensor]:
     """The loss for a case within the kernels' limits."""
     check_row_length(case["vocab"])
     return cross_entropy
+
+
+def build_linear(case: Case) -> Callable[..., Tensor]:
+    """The output layer with that loss."""
+    check_row_length(case["vocab"])
+    return linear_cross_entropy
