@@ -29,6 +29,8 @@ _FEWEST_JOBS = 4
 _POLL_SECONDS = 0.05
 _START_SECONDS = 0.1
 """A driver shares its time among the processes that it is admitting, so those that start together are all late."""
+_LONG_ROUND_SECONDS = 9
+"""A round of this age may be the last to end, so its parts go before the first calls of other cases."""
 _HOST_BYTES, _DEVICE_BYTES = 3 * 2**30, 2**30
 """What a helper takes without a claim: for its libraries and compilers, and for its context and small cases."""
 _CLAIMABLE_SHARE = 0.8
@@ -114,13 +116,15 @@ class _Crew:
                 if taken := tasks.take_round(helper, backends, only_new=True):
                     backends.add(taken.job.backend)
                     self._try_hazards(taken)
+                elif part := tasks.take_part(helper, older_than=_LONG_ROUND_SECONDS):
+                    backends.add(part[0].job.backend)
+                    self._assist(helper, *part)
                 elif job := tasks.take_call(None if tasks.is_compiling else backends):
                     backends.add(job.backend)
                     self._prepare(helper, job)
                 elif part := tasks.take_part(helper):
                     backends.add(part[0].job.backend)
-                    helper.prepare(part[0].job, self._share, (part[1], PARTS))
-                    tasks.end_part(part[0], helper)
+                    self._assist(helper, *part)
                 elif taken := tasks.take_round(helper, backends, only_new=False):
                     backends.add(taken.job.backend)
                     self._try_hazards(taken)
@@ -128,6 +132,10 @@ class _Crew:
                     time.sleep(_POLL_SECONDS)
                 else:
                     return
+
+    def _assist(self, helper: DeviceRunner, helped: Round, part: int) -> None:
+        helper.prepare(helped.job, self._share, (part, PARTS))
+        self._tasks.end_part(helped, helper)
 
     def _try_hazards(self, taken: Round) -> None:
         outcomes: dict[str, HazardOutcome] = {}

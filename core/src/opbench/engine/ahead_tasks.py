@@ -114,7 +114,7 @@ class Tasks:
             for assistant in self._assistants if is_last else ended.assistants if failed else ():
                 assistant.stop()
 
-    def take_part(self, assistant: DeviceRunner) -> tuple[Round, int] | None:
+    def take_part(self, assistant: DeviceRunner, older_than: float = 0) -> tuple[Round, int] | None:
         """The slow round that has had the least help for its age, and the number of its next part."""
         with self._lock:
             now = time.monotonic()
@@ -122,7 +122,9 @@ class Tasks:
             slow = [
                 each
                 for each in self.rounds
-                if each.parts_taken < PARTS and (self._is_slow(each, now) or (each.job.config and assistant.is_started))
+                if each.parts_taken < PARTS
+                and now - each.started >= older_than
+                and (self._is_slow(each, now) or (each.job.config and assistant.is_started))
             ]
             if not slow:
                 return None
