@@ -37,7 +37,8 @@ def time_steps(
         lead_in: True to run an untimed step before each timed one, which then finds the device as a loop leaves it.
     """
     settings = Settings(scope="host_e2e_with_h2d_d2h", cache="warm", warmup=2, budget=budget)
-    rivals = [Series(platform, settings, step, step if lead_in else None, variant) for variant in variants]
+    # The user's loop gives the device no rest either.
+    rivals = [Series(platform, settings, step, step if lead_in else None, each, rests=False) for each in variants]
     with device_lock(platform.device):
         sample_together(rivals, settings)
     return [timing for series in rivals if (timing := series.timing())]

@@ -22,6 +22,8 @@ _MOST_GROUPS = 16
 _FINALISTS = 2
 _LEAST_SHARE = 0.02
 """Of the device's time, for a call that is one kernel of torch's already: a rival seldom saves a third of that."""
+_LEAST_GAIN = 0.003
+"""Of the device's time. The clock could not confirm less, and hazards and a trial take long."""
 _SETTINGS = {"cache": "warm", "timeout": 90}
 _SMALLER = 16
 _LONG_CALL_US = 2000
@@ -147,7 +149,8 @@ def _finalists(
         return max(row.time_us or float("inf"), launching or 0)
 
     # Code that is written out is itself the baseline, and only the clock knows what its many launches cost.
-    to_beat = cost(baseline) if baseline and group.sighting.is_torchs_own else float("inf")
+    least_gain = _LEAST_GAIN * account.busy_us / group.calls
+    to_beat = cost(baseline) - least_gain if baseline and group.sighting.is_torchs_own else float("inf")
     ranked = sorted(
         (pair for pair in entrants if pair[1].correct and cost(pair[1]) < to_beat), key=lambda p: cost(p[1])
     )

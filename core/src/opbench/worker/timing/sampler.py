@@ -40,7 +40,7 @@ class Series:
     """The samples of one callable.
 
     `turn` wraps every use of it. It may swallow an exception, after which `failed` is true and the series left out.
-    `check` looks at the last call's result, outside any timing.
+    `check` looks at the last call's result, outside any timing. Unless it `rests`, the device stays hot between turns.
     """
 
     def __init__(
@@ -53,10 +53,12 @@ class Series:
         failed: Callable[[], bool] = lambda: False,
         timer: Timer | None = None,
         check: Action | None = None,
+        rests: bool = True,
     ) -> None:
         assert settings.scope is not None
         self._platform, self._settings, self._call, self._turn = platform, settings, call, turn
         self._reset, self._check = reset or (lambda: None), check
+        self._rests = rests and not settings.sustain
         # A timer may have a quicker way with calls that need the flush alone.
         self._prepare = platform.clear_cache if reset is None and settings.cache == "cold" else self._reset_and_clear
         self._timer = timer or platform.timer(settings.scope)
@@ -118,7 +120,7 @@ class Series:
             busy_us = sum(sample.microseconds for sample in taken)
             if self._platform.asynchronous and busy_us > _HOT_CALL_US * count:
                 self._telemetry.append(self._platform.telemetry())
-                if not self._settings.sustain:
+                if self._rests:
                     # The next turn, perhaps a rival's, must not inherit this one's heat.
                     time.sleep(min(busy_us / 1e6, _LONGEST_REST_SECONDS))
 
