@@ -10,6 +10,8 @@ liger-kernel. It exits 1 if a target is missed.
 import argparse
 import contextlib
 import functools
+import gc
+import itertools
 import json
 import multiprocessing
 import os
@@ -18,7 +20,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,6 +35,7 @@ from opbench_models import apply, optimize
 SMALL = bool(os.environ.get("SMALL_MODELS"))
 DEVICE, DTYPE = ("cpu", torch.float32) if SMALL else ("cuda", torch.bfloat16)
 PARTS = ("replay", "optimize", "rivals", "loss")
+LOOP_SECONDS = 0.35
 
 
 def sized(real, small):
@@ -138,17 +141,18 @@ MODELS = ["llama_training", "llama_prefill", "llama_decoding", "qwen3_moe", "dif
 MODELS += ["gpt2_8x1024", "gpt2_1x128"]
 
 
-def as_written(captured):
-    """The cases of what the model itself calls. The `torch` backend may fuse an op that the model writes out."""
-    replays = list(captured.replays)
+def calls_of(captured):
+    """How often the step makes each case's passes: as its suite says, and as the model's code is written.
+
+    The `torch` backend runs a fused op where the model may write the op out.
+    """
+    in_suite = {case: Counter(case.calls) for case in (*captured.cases, *captured.replays)}
+    written = defaultdict(Counter, {case: Counter(calls) for case, calls in in_suite.items()})
     for region in (region for region in captured.regions if region.site and not region.site.is_torchs_own):
-        region.case.calls -= Counter(fwd=1, bwd=region.backward_passes)
-        region.case.time_us -= region.time_us
+        written[region.case] -= Counter(fwd=1, bwd=region.backward_passes)
         for call in (call for call in region.calls if call.case and call.device == captured.account.device):
-            call.case.calls["fwd"] += 1
-            call.case.time_us += call.time_us
-            replays.append(call.case)
-    return opbench.Capture(cases=[case for case in captured.cases if case.calls], replays=[*dict.fromkeys(replays)])
+            written[call.case]["fwd"] += 1
+    return in_suite, written
 
 
 def replay(name, folder):
@@ -156,24 +160,30 @@ def replay(name, folder):
     from opbench.recording.suite import write_suite
 
     captured = sdk.capture_step(*globals()[name]())
-    account, own = captured.account, as_written(captured)
-    write_suite(own, folder / "suite.yaml")
+    account, (in_suite, written) = captured.account, calls_of(captured)
+    for case in written.keys() - in_suite.keys():
+        case.calls["fwd"] = 1
+    write_suite(opbench.Capture(cases=[*written]), folder / "suite.yaml")
     del captured
+    gc.collect()
     torch.accelerator.is_available() and torch.accelerator.empty_cache()
     keys = {"hazards": False, "cache": "warm", "budget": 0.05}
     rows = opbench.run(suite=folder / "suite.yaml", backend="torch", device=DEVICE, keys=keys, out=folder / "replay")
-    replayed = sum(row.settings.calls * (row.time_us or 0) for row in rows) / account.busy_us
-    failed = [f"{row.op} {row.case}: {row.reason}" for row in rows if row.status != "ok"]
-    figures = {"coverage": account.coverage, "replayed": replayed, "cases": len(rows), "failed": failed}
-    pairs = {}
-    for case in (*own.cases, *own.replays):
-        again = sum(
-            row.settings.calls * (row.time_us or 0) for row in rows if (row.op, row.case) == (case.op, case.case)
-        )
-        pairs[f"{case.op} {sdk.format_case(case.case)}"[:90]] = round(case.time_us), round(again)
-    figures["furthest_us"] = sorted(pairs.items(), key=lambda pair: -abs(pair[1][0] - pair[1][1]))[:5]
-    figures |= {"busy_us": account.busy_us, "clock_us": account.clock_us}
-    return figures, {"95% has a case": figures["coverage"] >= 0.95, "replays within 15%": abs(replayed - 1) <= 0.15}
+
+    def replayed_us(case, calls):
+        return sum(calls[row.mode] * (row.time_us or 0) for row in rows if (row.op, row.case) == (case.op, case.case))
+
+    figures = {"coverage": account.coverage, "busy_us": account.busy_us, "clock_us": account.clock_us}
+    for label, counts in {"replayed": written, "replayed_with_fused_ops": in_suite}.items():
+        figures[label] = sum(itertools.starmap(replayed_us, counts.items())) / account.busy_us
+    pairs = [
+        (f"{case.op} {sdk.format_case(case.case)}"[:200], round(case.time_us), round(replayed_us(case, calls)))
+        for case, calls in in_suite.items()
+    ]
+    figures["furthest_us"] = sorted(pairs, key=lambda pair: -abs(pair[1] - pair[2]))[:8]
+    figures |= {"cases": len(rows), "failed": [f"{row.op} {row.case}: {row.reason}" for row in rows if row.failed]}
+    is_near = abs(figures["replayed"] - 1) <= 0.15
+    return figures, {"95% has a case": figures["coverage"] >= 0.95, "replays within 15%": is_near}
 
 
 def optimized(name, folder):
@@ -196,30 +206,52 @@ def with_liger(name, **options):
     return model, step
 
 
+def in_plain_loops(step, variants):
+    """Each variant's step and peak memory, from loops that take turns and use nothing of opbench's."""
+    seconds, peaks = defaultdict(list), {}
+    wait = (lambda: None) if SMALL else torch.cuda.synchronize
+    for _ in range(3):
+        for label, variant in variants.items():
+            with variant():
+                step()
+                SMALL or torch.cuda.reset_peak_memory_stats()
+                wait()
+                started, count = time.perf_counter(), 0
+                while count < 2 or time.perf_counter() - started < LOOP_SECONDS:
+                    step()
+                    wait()
+                    count += 1
+                seconds[label].append((time.perf_counter() - started) / count)
+            peaks[label] = None if SMALL else torch.cuda.max_memory_allocated() / 2**30
+    return {label: {"ms": 1000 * statistics.median(seconds[label]), "peak_gib": peaks[label]} for label in variants}
+
+
 def rival(name, folder, which):
-    """One variant's step and peak memory. Liger patches classes, so no variant shares a process with another."""
+    """One variant, and for ours the eager step too. Liger patches classes, so no rival shares a process."""
     if which.startswith("liger"):
         fused = which == "liger_fused_loss"
         model, step = with_liger(name, fused_linear_cross_entropy=fused, cross_entropy=not fused)
     else:
         model, step = globals()[name]()
+    variants = {which: contextlib.nullcontext}
     if which == "compile":
         model.compile()
-    with apply(model, folder / "choices.json") if which == "opbench" else contextlib.nullcontext():
-        platform = sdk.platform_of(next(model.parameters()).device)
-        for _ in range(3):
+    elif which == "opbench":
+        (applied := apply(model, folder / "choices.json")).undo()
+        variants = {"eager": contextlib.nullcontext, which: applied.install}
+    for variant in variants.values():
+        with variant():
             step()
-        (timing,) = sdk.time_steps(step, [contextlib.nullcontext], platform, budget=3, lead_in=True)
-    peak = None if SMALL else torch.cuda.max_memory_allocated() / 2**30
-    return {"ms": timing.median_us / 1000, "peak_gib": peak}, {}
+    return in_plain_loops(step, variants), {}
 
 
 def rivals(name, folder):
     is_small = "SMALL_MODELS" in os.environ
     has_liger = not is_small and find_spec("liger_kernel") and name.startswith(("llama", "qwen"))
-    variants = ["eager", "opbench", "compile", *(["liger_plain_loss", "liger_fused_loss"] if has_liger else [])]
-    figures = {which: in_new_process(rival, name, folder, which)[0] for which in variants}
-    times = {which: own["ms"] for which, own in figures.items() if "ms" in own}
+    variants, figures = ["opbench", "compile", *(["liger_plain_loss", "liger_fused_loss"] if has_liger else [])], {}
+    for which in variants:
+        figures |= in_new_process(rival, name, folder, which)[0]
+    times = {which: own["ms"] for which, own in figures.items()}
     told = json.loads((folder / "choices.json").read_text())["step"]
     gap = (told["before_ms"] - told["after_ms"]) - (times["eager"] - times["opbench"])
     targets = {
@@ -228,7 +260,7 @@ def rivals(name, folder):
     }
     if name == "llama_training" and not is_small:
         targets["1.35× eager"] = times["eager"] / times["opbench"] >= 1.35
-        targets["faster than every rival"] = times.keys() == {*variants} and min(times, key=times.get) == "opbench"
+        targets["faster than every rival"] = times.keys() > {*variants} and min(times, key=times.get) == "opbench"
     return figures, targets
 
 
