@@ -98,10 +98,8 @@ def optimize(
                     compiled += proof.best_of_each([[blocks]])
                 else:
                     log.warning("no time was left to try torch.compile on {name}; ask for `compile`", name=blocks.name)
-        alone = [*kernels, *compiled]
-        best = sorted(alone, key=lambda trial: -trial.saved_us)[:1]
-        final = proof.together(alone, [[trial.choices[0] for trial in plan] for plan in (kernels, alone, best)])
-    result = _result(model, account, final, alone)
+        final = proof.together(kernels, compiled)
+    result = _result(model, account, final, [*kernels, *compiled])
     result = evolve(result, left_out=(*wrong, *proof.left_out))
     _write(model, result, final, path, folder)
     return result

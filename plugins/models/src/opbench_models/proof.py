@@ -14,6 +14,9 @@ from opbench_models.applying import Applied
 from opbench_models.choices import Choice
 from opbench_models.outcome import Original
 
+LEAST_GAIN = 0.003
+"""Of a step. The clock could not confirm less."""
+
 _SAMPLES = 12
 """With fewer, one slow step would decide an interval."""
 _LEAST_SECONDS = 1.0
@@ -46,6 +49,11 @@ class Trial:
         return wins_turns or (self.after.ci_high_us or float("inf")) < (self.before.ci_low_us or 0)
 
     @property
+    def is_hopeful(self) -> bool:
+        """Whether it gained a little. Gains that are each within noise may add up to one that is not."""
+        return self.saved_us > LEAST_GAIN * (self.before.median_us or 0)
+
+    @property
     def is_unclear(self) -> bool:
         """Whether noise may be hiding a gain that is worth a longer look."""
         return not self.helps and self.saved_us > _WORTHWHILE_SHARE * (self.before.median_us or 0)
@@ -76,46 +84,50 @@ class Proof:
         self.left_out: list[Swap] = []
 
     def best_of_each(self, rivals: Sequence[Sequence[Choice]]) -> list[Trial]:
-        """Of each list of rivals, the first that helps on its own."""
-        helpful, waiting = [], [list(choices) for choices in rivals]
-        while waiting := [choices for choices in waiting if choices]:
-            trials = self.trials([(choices[0],) for choices in waiting])
-            for choices in waiting:
-                choice = choices.pop(0)
-                if trial := next((each for each in trials if each.choices[0] is choice), None):
-                    helpful.append(trial)
+        """Of each list of rivals, the first that helps on its own, or else the most hopeful."""
+        best, waiting = [], [(list(choices), list[Trial]()) for choices in rivals if choices]
+        while waiting:
+            trials = {id(each.choices[0]): each for each in self._trials([(choices[0],) for choices, _ in waiting])}
+            for choices, tried in waiting:
+                tried += filter(None, [trials.get(id(choices.pop(0)))])
+                if not choices or (tried and tried[-1].helps):
                     choices.clear()
-        return helpful
+                    kept = sorted(tried, key=lambda trial: (trial.helps, trial.saved_us))[-1:]
+                    best += (kept := [trial for trial in kept if trial.helps or trial.is_hopeful])
+                    self.left_out += [_left_out(trial, trial.verdict) for trial in tried if trial not in kept]
+            waiting = [entry for entry in waiting if entry[0]]
+        return best
 
-    def together(self, alone: Sequence[Trial], plans: Sequence[Sequence[Choice]]) -> Trial | None:
-        """The best of some plans, measured afresh, since a winner's own figure flatters it."""
-        plans = list({tuple(map(id, plan)): plan for plan in plans if plan}.values())
+    def together(self, kernels: Sequence[Trial], compiled: Sequence[Trial]) -> Trial | None:
+        """The best of some plans if it helps, measured afresh, since a winner's own figure flatters it."""
+        alone = [*kernels, *compiled]
+        sure = [trial for trial in alone if trial.helps]
+        picks = (kernels, alone, sure, sorted(sure, key=lambda trial: -trial.saved_us)[:1])
+        plans = list({tuple(pick): tuple(trial.choices[0] for trial in pick) for pick in picks if pick}.values())
         if len(plans) > 1:
-            plans = [each.choices for each in sorted(self.trials(plans, note=False), key=lambda t: -t.saved_us)[:1]]
-        final = next(iter(self.trials(plans, note=False, lead_in=True)), None)
+            plans = [each.choices for each in sorted(self._trials(plans), key=lambda trial: -trial.saved_us)[:1]]
+        final = next((trial for trial in self._trials(plans, lead_in=True) if trial.helps), None)
         for trial in alone:
             if not (final and any(choice is trial.choices[0] for choice in final.choices)):
                 reason = "it helps alone, but not beside the others" if final else _NOT_AGAIN
-                self.left_out.append(evolve(trial.choices[0].swap, reason=reason))
+                self.left_out.append(_left_out(trial, reason if trial.helps else trial.verdict))
         return final
 
-    def trials(self, plans: Sequence[Sequence[Choice]], *, note: bool = True, lead_in: bool = False) -> list[Trial]:
-        """Those of the plans that are right and that help. All take turns with the model's own code."""
-        right, reasons = [], []
+    def _trials(self, plans: Sequence[tuple[Choice, ...]], *, lead_in: bool = False) -> list[Trial]:
+        """Those of the plans that are right. All take turns with the model's own code."""
+        right = []
         for plan in plans:
             applied = Applied(self._model, plan, self._device)
-            if reason := self._fault(applied):
-                reasons.append((plan, reason))
-            else:
-                right.append((tuple(plan), applied))
+            if not (reason := self._fault(applied)):
+                right.append((plan, applied))
+            elif len(plan) == 1:
+                self.left_out.append(evolve(plan[0].swap, reason=reason))
         budget = self._budget * (1 + lead_in)
         trials = self._timed(right, budget, lead_in=lead_in)
         if unclear := [entry for entry, trial in zip(right, trials, strict=True) if trial.is_unclear]:
             trials = [trial for trial in trials if not trial.is_unclear]
             trials += self._timed(unclear, _SECOND_LOOK * budget, lead_in=lead_in)
-        reasons += [(trial.choices, trial.verdict) for trial in trials if not trial.helps]
-        self.left_out += [evolve(plan[0].swap, reason=reason) for plan, reason in reasons if note]
-        return [trial for trial in trials if trial.helps]
+        return trials
 
     def _timed(
         self, plans: Sequence[tuple[tuple[Choice, ...], Applied]], budget: float, *, lead_in: bool
@@ -139,3 +151,7 @@ class Proof:
             return "no call of the step reached it"
         check = self._original.compare(outcome)
         return None if check.passed else f"it changes the step's results: {check.reason}"
+
+
+def _left_out(trial: Trial, reason: str) -> Swap:
+    return evolve(trial.choices[0].swap, reason=reason)

@@ -15,6 +15,7 @@ from opbench import Capture, Job, Result
 from opbench.sdk import HAZARDS, Account, Region, Swap, job_key, registry
 from opbench_models.choices import Kernel
 from opbench_models.finder import Sighting
+from opbench_models.proof import LEAST_GAIN
 from opbench_models.sites import Site
 
 _TORCH = "torch"
@@ -22,8 +23,6 @@ _MOST_GROUPS = 16
 _FINALISTS = 2
 _LEAST_SHARE = 0.02
 """Of the device's time, for a call that is one kernel of torch's already: a rival seldom saves a third of that."""
-_LEAST_GAIN = 0.003
-"""Of the device's time. The clock could not confirm less, and hazards and a trial take long."""
 _SETTINGS = {"cache": "warm", "timeout": 90}
 _SMALLER = 16
 _LONG_CALL_US = 2000
@@ -149,7 +148,7 @@ def _finalists(
         return max(row.time_us or float("inf"), launching or 0)
 
     # Code that is written out is itself the baseline, and only the clock knows what its many launches cost.
-    least_gain = _LEAST_GAIN * account.busy_us / group.calls
+    least_gain = LEAST_GAIN * account.busy_us / group.calls
     to_beat = cost(baseline) - least_gain if baseline and group.sighting.is_torchs_own else float("inf")
     ranked = sorted(
         (pair for pair in entrants if pair[1].correct and cost(pair[1]) < to_beat), key=lambda p: cost(p[1])
