@@ -10,8 +10,9 @@ from opbench.sdk import registry
 
 
 def inputs(case):
-    tier = Case({**case, "dtype": "bf16", "quant_algo": "W8A8"}, device=case.device, seed=case.seed)
-    operands = registry().op("matmul").inputs(tier)
+    matmul = registry().op("matmul")
+    tier = Case({**matmul.params, **case, "dtype": "bf16", "quant_algo": "W8A8"}, device=case.device, seed=case.seed)
+    operands = matmul.inputs(tier)
     return {name: operands[name] for name in ("x", "weight")}
 
 

@@ -1,6 +1,5 @@
 """The manual's links lead somewhere, the commands in its prose exist, and its tables are complete."""
 
-import ast
 import re
 import subprocess
 import sys
@@ -15,7 +14,7 @@ import opbench.testing
 from opbench import sdk
 from opbench.cli.main import build
 from opbench.model.settings import READERS
-from support.manual import PAGES, PATHS, ROOT, examples, prose, text_of
+from support.manual import PAGES, PATHS, ROOT, prose, text_of
 
 ANY_FLAG_IS_A_KEY = ("run", "kernel")
 
@@ -78,14 +77,3 @@ def test_opbench_exports_what_the_api_page_shows_and_no_more():
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", text_of("api"), re.MULTILINE))
     assert sorted(re.findall(r"`(\w+)`", first_cells)) == opbench.__all__
     assert all(getattr(opbench, name) for name in opbench.__all__)
-
-
-def statements(texts):
-    nodes = [node for text in texts for node in ast.parse(text).body]
-    return sorted(ast.unparse(node) for node in nodes if not isinstance(node, ast.Expr))
-
-
-def test_the_blocks_that_add_an_op_add_up_to_its_package():
-    files = (ROOT / "docs/examples/opbench-softcap").rglob("*.py")
-    shown = [each.text for each in examples("add-an-op") if each.language == "python"]
-    assert statements(shown) == statements(path.read_text(encoding="utf-8") for path in files)

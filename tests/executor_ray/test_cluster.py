@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,8 @@ import torch
 
 import opbench
 from opbench import sdk
+from support import user_files
+from support.departures import left_to
 from support.evaluation import OPS, QUICK, SQUARE, WRONG_SQUARE
 
 PLUGIN = """
@@ -53,7 +56,7 @@ def run_cut_off(folder, *command):
         )
 
 
-def test_a_sweep_outlives_a_node_and_an_evaluation_follows_on_the_other(write, tmp_path):
+def test_a_sweep_outlives_a_node_and_evaluations_and_the_manuals_commands_follow_on_the_other(write, tmp_path):
     write("own/beside.py", "def twice(x):\n    return x + x\n")
     write("kernels/toy__square.py", SQUARE)
     write("kernels/toy__halve.py", WRONG_SQUARE.replace("square", "halve"))
@@ -65,28 +68,33 @@ def test_a_sweep_outlives_a_node_and_an_evaluation_follows_on_the_other(write, t
         "--n=1,2,3,4",
         "--inputs=x.pt",
         "--save",
-        "--out=run",
+        "--out=sweep",
     ]
-    evaluation = ["eval", "kernels", "--plugin", str(write("ops.py", OPS)), "--dataset=toy", "--out=graded"]
-    commands = [json.dumps([*each, *QUICK, "--executor=ray"]) for each in (sweep, evaluation)]
-    done = run_cut_off(tmp_path, sys.executable, Path(__file__).with_name("two_nodes.py"), *commands)
+    evaluation = ["eval", "kernels", "--plugin", str(write("ops.py", OPS)), "--dataset=toy", "--out=toy"]
+    commands = [[*each, *QUICK, "--executor=ray"] for each in (sweep, evaluation)]
+    user_files.bring("cluster", tmp_path)
+    for example in left_to(__file__):  # two_nodes.py gives the address of its own cluster.
+        commands.append(shlex.split(example.text.removeprefix("RAY_ADDRESS=head:6379 opbench ")))
+    done = run_cut_off(tmp_path, sys.executable, Path(__file__).with_name("two_nodes.py"), *map(json.dumps, commands))
     assert done.returncode == 0, done.stderr
-    assert json.loads((tmp_path / "codes.json").read_text()) == [0, 0], done.stderr
+    assert json.loads((tmp_path / "codes.json").read_text()) == [0] * len(commands), done.stderr
     assert "a Ray task was lost" in done.stderr
 
-    lines = [json.loads(line) for line in (tmp_path / "run/results.jsonl").read_text().splitlines()]
+    lines = [json.loads(line) for line in (tmp_path / "sweep/results.jsonl").read_text().splitlines()]
     expected = [(n, backend, "ok") for n in (1, 2, 3, 4) for backend in ("mine", "torch")]
     assert sorted((line["case"]["n"], line["backend"], line["status"]) for line in lines) == expected
-    (run,) = sdk.load_runs(tmp_path / "run")
+    (run,) = sdk.load_runs(tmp_path / "sweep")
     mine = [row for row in run.results if row.backend == "mine"]
     assert len(run.info.environments) == 1
     assert all("speedup" in row.metrics and row.settings.inputs == str(tmp_path / "x.pt") for row in mine)
     assert not any(name.startswith(str(tmp_path)) for row in mine for name in row.extra["files"])
-    assert torch.load(tmp_path / "run" / mine[0].extra["saved"]["outputs"]["path"])["output"].tolist() == [0, 2, 4, 6]
+    assert torch.load(tmp_path / "sweep" / mine[0].extra["saved"]["outputs"]["path"])["output"].tolist() == [0, 2, 4, 6]
 
-    candidates = [row for row in opbench.load(tmp_path / "graded") if row.candidate]
+    candidates = [row for row in opbench.load(tmp_path / "toy") if row.candidate]
     assert {(row.op, row.correct) for row in candidates} == {("toy::square", True), ("toy::halve", False)}
     assert all("node" in row.extra for row in candidates)
+    for name, op in {"run": "rms_norm", "graded": "aten::cos"}.items():
+        assert {(row.op, "node" in row.extra) for row in opbench.load(tmp_path / name) if row.correct} == {(op, True)}
 
 
 def test_an_address_that_nothing_listens_at_is_one_error(tmp_path):

@@ -1,19 +1,17 @@
 """Installs as users do, outside the checkout. Third-party packages are borrowed from this environment, for speed."""
 
-import json
-import os
 import re
 import shutil
-import subprocess
 import sys
-import sysconfig
 import tomllib
-import venv
 import zipfile
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+
+from support.departures import left_to
+from support.environments import Environment, call
 
 pytestmark = pytest.mark.install
 
@@ -21,44 +19,24 @@ ROOT = Path(__file__).parents[2]
 MEMBERS = sorted(
     path.parent for pattern in ("core", "plugins/*", "vendor_*") for path in ROOT.glob(f"{pattern}/pyproject.toml")
 )
-OFFLINE = ("--no-index", "--no-build-isolation", "--no-compile")
-
-
-def call(*command, cwd=None):
-    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+[MAKE_RUN, PLAIN, FROM_GIT, FROM_WHEELS] = TRIED_FURTHER = [
+    next(each.text for each in left_to(__file__) if re.search(pattern, each.text))
+    for pattern in ("^make run", r"install \.$", r"git\+", "--find-links")
+]
+ONE_JOB = "rms_norm --device=cpu --backend=torch --rows=3 --check_only"
 
 
 def dependencies_of(member):
     return tomllib.loads((member / "pyproject.toml").read_text())["project"]["dependencies"]
 
 
-class Environment:
-    def __init__(self, folder):
-        venv.create(folder, symlinks=True)
-        self.folder, self.python = folder, folder / "bin/python"
-        [site] = folder.glob("lib/*/site-packages")
-        for entry in Path(sysconfig.get_path("purelib")).iterdir():
-            if "opbench" in entry.name:
-                continue
-            if entry.suffix == ".dist-info":  # uv does not count one that is a link.
-                shutil.copytree(entry, site / entry.name, copy_function=os.symlink)
-            else:
-                (site / entry.name).symlink_to(entry)
+def backends(environment):
+    return {backend["name"] for backend in environment.opbench("list")["backends"]}
 
-    def pip(self, *arguments, cwd=None):
-        return call(self.python, "-m", "pip", "--disable-pip-version-check", *arguments, cwd=cwd)
 
-    def opbench(self, *arguments):
-        return json.loads(call(self.folder / "bin/opbench", *arguments, "--json", cwd=self.folder))
-
-    def backends(self):
-        return {backend["name"] for backend in self.opbench("list")["backends"]}
-
-    def runs(self):
-        [row] = self.opbench("run", "rms_norm", "--device=cpu", "--backend=torch", "--rows=3", "--check_only")
-        return row["passed"]
+def runs(environment):
+    [row] = environment.opbench(f"run {ONE_JOB}")
+    return row["passed"]
 
 
 @pytest.fixture
@@ -72,7 +50,7 @@ def checkout(tmp_path):
     for member in MEMBERS:
         shutil.copytree(member, copy / member.relative_to(ROOT), ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copytree(ROOT / "scripts", copy / "scripts")
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "Makefile", "requirements-dev.txt"):
         shutil.copy(ROOT / name, copy)
     return copy
 
@@ -84,39 +62,38 @@ def wheels(checkout, tmp_path):
     return tmp_path / "dist"
 
 
+def test_make_run(checkout):
+    environment = Environment(checkout / ".venv-run")
+    assert "1 ok" in environment.sh(MAKE_RUN, checkout, ARGS=ONE_JOB)
+
+
 def test_from_a_checkout_and_a_vendor_comes_and_goes_alone(environment, checkout):
-    environment.pip("install", *OFFLINE, ".", cwd=checkout)
-    assert environment.runs()
-    before = environment.backends()
-    environment.pip("install", *OFFLINE, "./vendor_triton", cwd=checkout)
-    assert "triton" in environment.backends() - before
-    environment.pip("uninstall", "-y", "opbench-triton")
-    assert environment.backends() == before
+    environment.sh(PLAIN, checkout)
+    before = backends(environment)
+    environment.sh("pip install ./vendor_triton", checkout)
+    assert "triton" in backends(environment) - before
+    environment.sh("pip uninstall -y opbench-triton")
+    assert backends(environment) == before
+
+
+@pytest.mark.parametrize("line", [each.text for each in left_to(__file__) if each.text not in TRIED_FURTHER])
+def test_the_manuals_other_installs(environment, checkout, line):
+    environment.sh(line, checkout)
+    for extra in re.findall(r"\[(\w+)\]", line):  # pip only warns of one that does not exist.
+        assert (environment.site / f"opbench_{extra}").is_dir()
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])
-def test_from_a_git_url(environment, checkout, installer, tmp_path):
+def test_from_a_git_url(environment, checkout, installer):
     for command in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m all"):
         call("git", *command.split(), cwd=checkout)
-    url = f"git+{checkout.as_uri()}"
-    if installer == "pip":
-        environment.pip("install", *OFFLINE, url)
-    else:
-        call(
-            sys.executable,
-            "-m",
-            "uv",
-            "pip",
-            "install",
-            *OFFLINE,
-            "--cache-dir",
-            tmp_path / "uv",
-            "--python",
-            environment.python,
-            url,
-        )
+    line = FROM_GIT.replace("URL", f"file://localhost{checkout}")
+    if installer == "uv":
+        line = f"{sys.executable} -m uv {line} --no-index --no-build-isolation --no-cache --python {environment.python}"
+    environment.sh(line)
     shutil.rmtree(checkout)
-    assert environment.runs()
+    assert runs(environment)
+    assert (environment.site / "opbench_cuda").is_dir()
 
 
 def test_from_wheels_with_the_checkout_gone(environment, wheels):
@@ -124,15 +101,16 @@ def test_from_wheels_with_the_checkout_gone(environment, wheels):
     for wheel in wheels.iterdir():
         names = zipfile.ZipFile(wheel).namelist()
         assert wheel.name.startswith("opbench-") or any(name.endswith("/py.typed") for name in names)
-    environment.pip("install", "--no-index", "--find-links", wheels, "opbench")
-    assert environment.runs()
+    environment.sh(FROM_WHEELS, wheels.parent)
+    assert runs(environment)
+    assert (environment.site / "opbench_cuda").is_dir()
 
 
 @pytest.mark.parametrize("vendor", ["opbench-triton", "opbench-npu"])
 def test_a_vendors_wheel_alone_brings_the_core_and_its_ops(environment, wheels, vendor):
-    environment.pip("install", "--no-index", "--find-links", wheels, vendor)
-    assert environment.runs()
-    assert vendor.removeprefix("opbench-") in environment.backends()
+    environment.sh(f"pip install --find-links {wheels} {vendor}")
+    assert runs(environment)
+    assert vendor.removeprefix("opbench-") in backends(environment)
 
 
 @pytest.mark.parametrize("member", [each for each in MEMBERS if each.name != "core"], ids=lambda path: path.name)

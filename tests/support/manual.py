@@ -14,6 +14,7 @@ PAGES = {
 """By their names without the manual's section, such as `gate` or `ops/norm`."""
 
 _BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+_COMMAND = re.compile(r"(\$|curl|make|opbench|pip|python) ")
 
 
 class Example(NamedTuple):
@@ -30,14 +31,19 @@ def prose(page):
 
 
 def examples(page):
-    """Each shell command and each other block, in order. A `text` block is output, but for its lines after `$`."""
+    """Each shell command and each other block, in order. A `text` block is output, but for lines that are commands."""
     found = []
     for language, block in _BLOCK.findall(text_of(page)):
-        lines = re.sub(r" *\\\n *", " ", block).splitlines()
+        lines = [re.sub(r" +# .*", "", line).strip() for line in re.sub(r" *\\\n *", " ", block).splitlines()]
         if language in ("sh", "bash"):
-            found += [Example("sh", line.strip()) for line in lines if line.strip()]
+            found += [Example("sh", line) for line in lines if line]
         elif language == "text":
-            found += [Example("sh", line.removeprefix("$ ")) for line in lines if line.startswith("$ ")]
+            found += [Example("sh", line.removeprefix("$ ")) for line in lines if _COMMAND.match(line)]
         else:
             found.append(Example(language, textwrap.dedent(block)))
     return found
+
+
+def own_examples(page):
+    """Without those that a translation repeats from its original."""
+    return [each for each in examples(page) if not (page.startswith("README.") and each in examples("README"))]

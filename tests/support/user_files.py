@@ -6,10 +6,12 @@ import pyarrow.parquet as pq
 
 import opbench
 from opbench_pipeline.cache.sample_data import click_log
-from support.manual import ROOT, examples
+from support.departures import left_to
+from support.manual import ROOT
 from support.results import row, write_run
 
 EXAMPLES = ROOT / "docs/examples"
+[CANDIDATE] = [each.text for each in left_to(__file__)]
 SUITE = '[set]\nrepeat = 6\ncache = "warm"\n\n[ops.rms_norm]\nrows = 8\ncols = 64\n'
 WORKLOAD = {"cases": [{"arg_type": "default", "dtype": "float32", "M": 8, "K.N": [[16, 32]]}]}
 XPU_PERF_ROW = {"op_name": "gemm", "provider": "torch", "arguments": {"M": 8}, "targets": {"latency(us)": 10.0}}
@@ -31,6 +33,26 @@ SOLUTION = {
     "definition": "rmsnorm_h128",
     "spec": {"language": "triton", "entry_point": "main.py::run", "destination_passing_style": False},
 }
+SPEC = {
+    "op": "RmsNorm",
+    "params": [
+        {"name": "x", "io": "in", "dtype": ["float32"], "dims": ["rows", "cols"]},
+        {"name": "weight", "io": "in", "dtype": ["float32"], "dims": ["cols"]},
+        {"name": "eps", "io": "attr", "dtype": ["double"], "default": 1e-6},
+        {"name": "out", "io": "out", "dtype": ["<from_input>"]},
+    ],
+    "precision": {"case_source": "taskdoc", "cases": [{"shape": [4, 64], "dtype": "float32"}]},
+}
+FLAGGEMS = f"""
+import torch, triton, triton.language as tl
+
+device = "cpu"
+
+{CANDIDATE}
+
+def enable(lib):
+    lib.impl("cos", cos, "CPU")
+"""
 INTERPRETED_NORM = """
 import torch, triton, triton.language as tl
 
@@ -54,17 +76,21 @@ def bring(page, folder):
     def example(name):
         return (EXAMPLES / name).read_text(encoding="utf-8")
 
-    [candidate] = [each.text for each in examples("evaluation") if each.language == "python"]
     write_run(folder / "opbench-runs/earlier", [row()])
     put("kernels.toml", SUITE)
     match page:
         case "README":
             opbench.write_baseline([folder / "opbench-runs"], folder / "baseline.json")
             put("my_gemm.cu", example("kernels/half_gemm/gemm.cu"))
-            put("spec.json", example("acceptance/rms_norm.spec.json"))
-            put("candidates/aten__cos.py", candidate)
+            put("spec.json", SPEC)
+            put("candidates/aten__cos.py", CANDIDATE)
+        case "cluster":
+            put("candidates/aten__cos.py", CANDIDATE)
+        case "opinfo":
+            put("site/flag_gems-5.0.2.dist-info/METADATA", "Name: flag-gems\nVersion: 5.0.2\n")
+            put("site/flag_gems.py", FLAGGEMS)
         case "evaluation":
-            put("answers/aten__cos.py", candidate)
+            put("answers/aten__cos.py", CANDIDATE)
             problem = example("kernels/kernelbench/problem.py").replace("4096", "16")
             put("KernelBench/level1/1_ReLU.py", problem)
             put("solutions/level_1_problem_1_sample_0_kernel.py", problem.replace("class Model(", "class ModelNew("))
@@ -75,7 +101,7 @@ def bring(page, folder):
             sources = [{"path": "main.py", "content": INTERPRETED_NORM}]
             put("flashinfer_trace/solutions/rmsnorm/mine.json", {**SOLUTION, "sources": sources})
         case "generate":
-            put("reply.md", f"```python\n{candidate}\n```")
+            put("reply.md", f"```python\n{CANDIDATE}\n```")
         case "importing":
             put("reports/gemm-torch.jsonl", XPU_PERF_ROW)
             put("workloads/basic/gemm.json", WORKLOAD)

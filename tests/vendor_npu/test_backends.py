@@ -3,6 +3,7 @@
 import pytest
 
 import opbench
+from support.departures import left_to
 
 PEAKS = ("--set", "peak_bw=1000", "--set", "peak_flops=100")
 NEEDS_A5 = {"fp8", "mxfp8", "mxfp4", "W8A8_FP8", "W8A8_MXFP8", "W4A4_MXFP4"}
@@ -15,9 +16,10 @@ def tier(row):
 
 @pytest.mark.usefixtures("simulated")
 def test_the_validation_command_and_a_report_on_a_910b(cli, tmp_path):
-    outcome = cli("check-npu", *PEAKS, "--set=hazards=off", "--out=run")
+    [command] = left_to(__file__)
+    outcome = cli(*command.text.split()[1:], *PEAKS, "--set=hazards=off")
     assert outcome.code == 0, outcome.stdout
-    rows = opbench.load("run")
+    rows = opbench.load("check")
     assert {row.device for row in rows} == {"Simulated Ascend910B"}
     assert {row.op for row in rows if row.backend == "npu" and row.correct} == {*OPS, "block_sparse_attention"}
     for row in rows:
@@ -26,7 +28,7 @@ def test_the_validation_command_and_a_report_on_a_910b(cli, tmp_path):
     probes = [row for row in rows if row.op == "timer_probe"]
     assert [row.time_us for row in probes] == [None, pytest.approx(12.486), pytest.approx(49.943)]
     assert "no_device_work" in probes[0].flags
-    assert cli("report", "run", "--format=md,csv", "--out=report").code == 0
+    assert cli("report", "check", "--format=md,csv", "--out=report").code == 0
     assert all("Simulated Ascend910B" in path.read_text() for path in (tmp_path / "report").iterdir())
 
 

@@ -1,32 +1,38 @@
-import os
 import re
-import shutil
-import subprocess
-import sys
+import shlex
 from pathlib import Path
 
 import pytest
 
-DOCS = Path(__file__).parents[3] / "docs"
-TUTORIAL_PACK = DOCS / "examples/opbench-softcap"
+from support.departures import left_to
+from support.environments import Environment
+
+PACKAGE = Path("opbench-ops-softcap")
+SOURCES = PACKAGE / "src/opbench_ops_softcap"
 
 
 @pytest.mark.install
-def test_new_packages_and_the_tutorials_install_and_pass_their_own_tests(cli, tmp_path):
+def test_new_packages_install_and_pass_their_own_tests_and_so_does_what_the_guide_makes_of_one(cli, tmp_path):
+    environment = Environment(tmp_path / "venv", with_opbench=True)
+    shown = {
+        kind: [each.text for each in left_to(__file__) if each.language == kind] for kind in ("sh", "python", "toml")
+    }
+    new, enter, install, test = shown["sh"]
+    assert cli(*shlex.split(new)[1:]).code == 0
+    assert " passed" in environment.sh(f"{enter} && {install} && {test}", tmp_path)
+
+    op, backend, metric, reporter, tests = shown["python"]
+    (SOURCES / "__init__.py").write_text("")
+    (SOURCES / "op.py").write_text(op + backend)
+    (SOURCES / "results.py").write_text(metric + reporter)
+    (PACKAGE / "tests/test_softcap.py").write_text(tests)
+    manifest = re.sub(r"\[project\.entry-points.*\n.*\n", "", (PACKAGE / "pyproject.toml").read_text())
+    (PACKAGE / "pyproject.toml").write_text("\n".join([manifest, *shown["toml"]]))
     assert [cli("new", *words).code for words in (("op", "My-Op"), ("vendor", "acme", "--out", "hw"))] == [0, 0]
-    folders = [tmp_path / "opbench-ops-my-op", tmp_path / "hw", shutil.copytree(TUTORIAL_PACK, tmp_path / "tutorial")]
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
-
-    def python(*arguments):
-        done = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    python("-m", "pip", "install", "--no-index", "--no-build-isolation", "--no-deps", "--target", "site", *folders)
-    for folder in folders:
-        shutil.rmtree(folder / "src")
-    output = python("-m", "pytest", "-q", *(folder / "tests" for folder in folders))
-    assert re.search(r"^14 passed", output, re.MULTILINE)
+    environment.sh(f"{enter} && {install} ../opbench-ops-my-op ../hw", tmp_path)
+    # The template has passed all its tests above, so one is enough to try a name that must be respelt.
+    output = environment.sh(f"pytest -q {PACKAGE} opbench-ops-my-op hw -k 'inputs or not my_op'", tmp_path)
+    assert re.search(r"^11 passed", output, re.MULTILINE)
     assert re.search(r"softcap fwd rows=100 cols=200 cap=30.0 dtype=fp32: [\d.]+ .s, [\d.]+× torch", output)
 
 
@@ -44,11 +50,3 @@ def test_a_bad_name_or_a_used_folder_is_refused(cli, write, tmp_path, arguments,
     outcome = cli("new", *arguments)
     assert (outcome.code, message in outcome.stderr) == (2, True)
     assert ([path for path in tmp_path.rglob("*") if path.is_file()], kept.read_text()) == ([kept], "mine")
-
-
-def test_the_tutorial_shows_the_packs_own_code():
-    sources = "".join(path.read_text() for path in TUTORIAL_PACK.rglob("*") if path.suffix in (".py", ".toml"))
-    blocks = re.findall(r"```(?:python|toml)\n(.*?)```", (DOCS / "how-to/add-an-op.md").read_text(), re.DOTALL)
-    parts = [part.strip() for block in blocks for part in block.split("\n\n\n")]
-    assert len(parts) > 5
-    assert [part for part in parts if part not in sources] == []

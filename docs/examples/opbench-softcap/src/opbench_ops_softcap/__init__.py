@@ -1,1 +1,0 @@
-"""Soft-capping for opbench. Only `op` imports torch, since reports must work without it."""
