@@ -25,15 +25,16 @@ def test_a_page_can_be_followed(cli, tmp_path, monkeypatch, page):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("page", PAGES_FOR_A_GPU)
-def test_what_needs_a_gpu_runs_as_written(cli, tmp_path, monkeypatch, subtests, page):
+def test_what_needs_a_gpu_runs_as_written(cli, tmp_path, monkeypatch, page):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    expected, found = {}, {}
     with Reader(page, cli, tmp_path, monkeypatch) as reader:
         for example in own_examples(page):
             if example.language == "python" or example.text.startswith("cd "):
                 reader.follow(example, AS_WRITTEN)
-            elif (expected := departure_of(page, example).gpu_exits) is not None:
-                with subtests.test(example.text):
-                    assert subprocess.run(example.text, shell=True).returncode == expected
+            elif (code := departure_of(page, example).gpu_exits) is not None:
+                expected[example.text], found[example.text] = code, subprocess.run(example.text, shell=True).returncode
+    assert found == expected
 
 
 def test_every_departure_is_needed():

@@ -40,7 +40,7 @@ def elsewhere(file, reason):
     return Departure(reason, runs=False, run_by=file)
 
 
-def impossible(reason, **rest):
+def left_out(reason, **rest):
     return Departure(reason, runs=False, **rest)
 
 
@@ -51,6 +51,7 @@ def smaller(more="", **rest):
 AS_WRITTEN = Departure("")
 NOISY = Departure("two runs on a shared CPU may differ", steadied=True)
 UNTIMED = "an interpreted kernel has no times"
+NO_VLLM = "without vLLM's source, a torch for CUDA and a Hopper GPU, it can only refuse"
 COMPILED = Departure("running it needs a GPU", "--compile-only", gpu_exits=0)
 TORCH_AT_SMALL_SIZES = (("cases = ", "softmax = lambda x, _: reference(x)\ncases = "), ("4096", "8"), ("16384", "64"))
 ALSO_AS_CURRENT = (
@@ -66,8 +67,8 @@ SMALL_SUITE = smaller(
         (r"(?m)^ *\[\d+, .*\],$", "[1, 2, 2, 64, 64, 64],"),
         SIZES,
         ('"standard"', '"smoke"'),
-        ('"torch-compile", |"flex", ', ""),  # Each case would be compiled.
-        (r"\Z", '\n[config]\npreset = "smoke"\ncheck_only = true\nhazards = false\n'),
+        ('"(torch-compile|flex|cudnn)"', '"torch"'),  # Two would compile each case, and the third needs a GPU.
+        (r"\A", 'preset = "smoke"\nconfig = { check_only = true, hazards = false }\n'),
     )
 )
 SMALL_SPEC = (
@@ -86,14 +87,14 @@ GENERATED = Departure(
 DEPARTURES = {
     r": make test": elsewhere(".ci/run", "it is this suite"),
     r"^add-an-op: ": elsewhere("tests/core/authoring/test_packages.py", "it needs an environment of its own"),
-    r": pip install .*(cuda-bench|liger-kernel|flash-attn)": impossible("it downloads others' libraries for a GPU"),
+    r": pip install .*(cuda-bench|flash-attn)": left_out("it downloads others' libraries for a GPU"),
     r": (pip install|make run)": elsewhere("tests/install/test_install.py", "it needs an environment of its own"),
     r"^cluster: RAY_ADDRESS": elsewhere("tests/executor_ray/test_cluster.py", "it needs a cluster"),
     r"^ascend: opbench check-npu": elsewhere("tests/vendor_npu/test_backends.py", "it needs the simulated NPU"),
     r"^evaluation: @triton": elsewhere("tests/support/user_files.py", "it is the file that this page's commands grade"),
-    r"^datasets: .*vllm-0": impossible("it needs vLLM's source, a torch for CUDA and a Hopper GPU"),
-    r"^benchmarks: .*timers\.py": impossible("it times CUDA kernels", gpu_exits=0),
-    r"^benchmarks: .*attention\.toml": SMALL_SUITE._replace(interpreted=True),  # None of its backends is for a CPU.
+    r"^datasets: .*build_vllm": Departure(NO_VLLM, exits=2),
+    r"^datasets: PYTHONPATH": Departure(NO_VLLM, edits=((r"^\S+", ""),), exits=3, prints=r"\d+ unsupported"),
+    r"^benchmarks: .*timers\.py": left_out("it times CUDA kernels", gpu_exits=0),
     r"^benchmarks: .*\.toml": SMALL_SUITE,
     r"^benchmarks: .*int_mm": smaller(CHECKED, edits=(SIZES,)),
     r"^ops/\w+: opbench run": SHRUNK,

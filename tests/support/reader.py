@@ -121,6 +121,8 @@ def request(words, token, address):
 
 def prepare_files(words, departure):
     for path in map(Path, words):
+        if departure.file_edits and path.suffix == ".toml":
+            assert opbench.plan(suite=path)  # At its own sizes.
         if departure.file_edits and path.suffix in (".toml", ".json"):
             path.write_text(edited(path.read_text(), departure.file_edits))
         if departure.steadied and (path / "results.jsonl").exists():

@@ -82,6 +82,7 @@ def bring(page, folder):
         case "README":
             opbench.write_baseline([folder / "opbench-runs"], folder / "baseline.json")
             put("my_gemm.cu", example("kernels/half_gemm/gemm.cu"))
+            put("my_gemm_ref.py", example("kernels/half_gemm/gemm_ref.py"))
             put("spec.json", SPEC)
             put("candidates/aten__cos.py", CANDIDATE)
         case "cluster":
