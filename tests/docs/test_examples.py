@@ -16,8 +16,8 @@ PAGES_FOR_A_GPU = dict.fromkeys(page for page, each in EXAMPLES if departure_of(
 
 
 @pytest.mark.parametrize("page", PAGES_TO_FOLLOW)
-def test_a_page_can_be_followed(cli, tmp_path, monkeypatch, page):
-    with Reader(page, cli, tmp_path, monkeypatch) as reader:
+def test_a_page_can_be_followed(request, page):
+    with Reader(page, request) as reader:
         for example in own_examples(page):
             if (departure := departure_of(page, example)).runs:
                 reader.follow(example, departure)
@@ -25,10 +25,10 @@ def test_a_page_can_be_followed(cli, tmp_path, monkeypatch, page):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("page", PAGES_FOR_A_GPU)
-def test_what_needs_a_gpu_runs_as_written(cli, tmp_path, monkeypatch, page):
+def test_what_needs_a_gpu_runs_as_written(request, monkeypatch, page):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     expected, found = {}, {}
-    with Reader(page, cli, tmp_path, monkeypatch) as reader:
+    with Reader(page, request) as reader:
         for example in own_examples(page):
             if example.language == "python" or example.text.startswith("cd "):
                 reader.follow(example, AS_WRITTEN)

@@ -1,7 +1,6 @@
 """Runs the manual's examples as its reader would."""
 
 import contextlib
-import json
 import linecache
 import os
 import re
@@ -28,18 +27,18 @@ from support.manual import ROOT
 class Reader(contextlib.ExitStack):
     """Follows a page in a scratch folder, which has the checkout's examples and the files that a user would bring."""
 
-    def __init__(self, page, cli, folder, monkeypatch):
+    def __init__(self, page, request):
         super().__init__()
-        self._cli, self._folder, self._monkeypatch, self._names = cli, folder, monkeypatch, {"__name__": "__main__"}
-        self._service = None
+        self._fixture, self._names, self._service = request.getfixturevalue, {"__name__": "__main__"}, None
+        self._cli, self._folder, self._monkeypatch = map(self._fixture, ("cli", "tmp_path", "monkeypatch"))
         for name in ("docs/examples", "tests/bench"):
-            shutil.copytree(ROOT / name, folder / name)
-        user_files.bring(page, folder)
-        if (folder / "site").exists():
-            monkeypatch.syspath_prepend(folder / "site")
+            shutil.copytree(ROOT / name, self._folder / name)
+        user_files.bring(page, self._folder)
+        if (site := self._folder / "site").exists():
+            self._monkeypatch.syspath_prepend(site)
 
     def follow(self, example, departure):
-        assert example.language in ("sh", "python", "toml", "json"), f"mark output as `text`:\n{example.text}"
+        assert example.language in ("sh", "python", "toml"), f"mark output as `text`:\n{example.text}"
         getattr(self, f"_{example.language}")(edited(example.text, departure.edits), departure)
 
     def _sh(self, line, departure):
@@ -79,7 +78,7 @@ class Reader(contextlib.ExitStack):
                     runpy.run_path(script, run_name="__main__")
                 return exited.value.code, ""
             case ["curl", *_]:
-                return request(words, *self._service)
+                return curl(words, *self._service)
             case _:
                 pytest.fail(f"list this in DEPARTURES: {words}")
         return outcome.code, outcome.stdout + outcome.stderr
@@ -92,13 +91,13 @@ class Reader(contextlib.ExitStack):
             exec(compile(text, cell, "exec"), self._names)
         if "opbench_implementations" in text:
             assert list(self._names["opbench_implementations"]())
+        for name, fixture in re.findall(r"^def (test_\w+)\((\w+)\)", text, re.MULTILINE):
+            self._names[name](self._fixture(fixture))
 
-    def _toml(self, text, _):
+    def _toml(self, text, departure):
         Path("suite.toml").write_text(text)
-        assert {job.op for job in opbench.plan(suite="suite.toml")} == set(tomllib.loads(text)["ops"])
-
-    def _json(self, text, _):
-        json.loads(text)
+        self._sh("opbench run --suite suite.toml --out suite", departure)
+        assert {row.op for row in opbench.load("suite") if row.correct} == set(tomllib.loads(text)["ops"])
 
 
 @contextlib.contextmanager
@@ -113,7 +112,7 @@ def serving(words):
     assert process.returncode == 0
 
 
-def request(words, token, address):
+def curl(words, token, address):
     words = [edited(word, ((r"\$OPBENCH_TOKEN", token), (r"^http://[^/]*", address))) for word in words]
     done = subprocess.run([*words, "--noproxy", "*"], capture_output=True, text=True)
     return done.returncode, done.stdout
