@@ -43,7 +43,7 @@ dist:
 	test -d .venv || $(PYTHON) -m venv .venv
 	.venv/bin/pip install -q --no-compile -r requirements-dev.txt
 	.venv/bin/pip install -q --no-compile --no-build-isolation $(TORCH) $(TRITON) $(addprefix -e ,$(MEMBERS))
-	.venv/bin/pip install -q --no-compile --no-deps nvidia-cutlass  # Only its headers are used.
+	.venv/bin/pip install -q --no-compile --no-deps nvidia-cutlass==4.2.0.0  # Only its headers are used.
 	.venv/bin/python scripts/fetch_npu_schemas.py
 	touch $@
 

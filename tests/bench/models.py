@@ -35,7 +35,7 @@ from opbench_models import apply, optimize
 SMALL = bool(os.environ.get("SMALL_MODELS"))
 DEVICE, DTYPE = ("cpu", torch.float32) if SMALL else ("cuda", torch.bfloat16)
 PARTS = ("replay", "optimize", "rivals", "loss")
-LOOP_SECONDS = 0.35
+LOOP_SECONDS, FEWEST_TURNS, MOST_TURNS = 0.35, 3, 9
 
 
 def sized(real, small):
@@ -167,7 +167,8 @@ def replay(name, folder):
     del captured
     gc.collect()
     torch.accelerator.is_available() and torch.accelerator.empty_cache()
-    keys = {"hazards": False, "cache": "warm", "budget": 0.05}
+    # A decoding step is mostly the reading of weights, which no cache holds.
+    keys = {"hazards": False, "cache": "cold" if name == "llama_decoding" else "warm", "budget": 0.05}
     rows = opbench.run(suite=folder / "suite.yaml", backend="torch", device=DEVICE, keys=keys, out=folder / "replay")
 
     def replayed_us(case, calls):
@@ -210,7 +211,9 @@ def in_plain_loops(step, variants):
     """Each variant's step and peak memory, from loops that take turns and use nothing of opbench's."""
     seconds, peaks = defaultdict(list), {}
     wait = (lambda: None) if SMALL else torch.cuda.synchronize
-    for _ in range(3):
+    for turn in range(MOST_TURNS):
+        if turn >= FEWEST_TURNS and all(max(own) < 1.02 * min(own) for own in seconds.values()):
+            break
         for label, variant in variants.items():
             with variant():
                 step()

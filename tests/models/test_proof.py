@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from opbench.sdk import median_interval
+from opbench.sdk import Swap, median_interval
 from opbench_models import proof
 
 
@@ -34,7 +34,7 @@ def test_noise_alone_is_seldom_taken_for_a_gain():
 
 @pytest.mark.parametrize(
     ("afters", "is_kept"),
-    [([(70, 40), (70, 5)], True), ([(70, 40), (100, 5)], False), ([(99, 40)], False), ([(70, 5)], True)],
+    [([(70, 40), (70, 5)], True), ([(70, 40), (100, 5)], False), ([(100, 40)], False), ([(70, 5)], True)],
 )
 def test_a_large_gain_within_noise_is_measured_afresh_for_longer(monkeypatch, afters, is_kept):
     budgets = []
@@ -43,9 +43,37 @@ def test_a_large_gain_within_noise_is_measured_afresh_for_longer(monkeypatch, af
         budgets.append(budget)
         return [timing(100, 5), timing(*afters[len(budgets) - 1])]
 
-    monkeypatch.setattr(proof, "time_steps", time_steps)
-    monkeypatch.setattr(proof, "Applied", lambda *_: SimpleNamespace(for_a_turn=None))
-    monkeypatch.setattr(proof.Proof, "_fault", lambda *_: None)
-    trying = proof.Proof(None, None, None, lambda: None, SimpleNamespace(device="cpu", clock_us=100))
-    assert bool(trying.trials([["a choice"]], note=False)) == is_kept
+    assert bool(proof_with(monkeypatch, time_steps).best_of_each([[choice("a")]])) == is_kept
     assert budgets == [1, 5][: len(afters)]
+
+
+def choice(name, module="norm"):
+    return SimpleNamespace(swap=Swap(op=name, backend="b", case={}, mode="fwd", modules=(module,)))
+
+
+def proof_with(monkeypatch, time_steps):
+    monkeypatch.setattr(proof, "time_steps", time_steps)
+    monkeypatch.setattr(proof, "Applied", lambda _, plan, __: SimpleNamespace(for_a_turn=plan))
+    monkeypatch.setattr(proof.Proof, "_fault", lambda *_: None)
+    return proof.Proof(None, None, None, lambda: None, SimpleNamespace(device="cpu", clock_us=100))
+
+
+@pytest.mark.parametrize(
+    ("saved", "kept"),
+    [
+        ({"a": 20, "b": 0.9, "ab": 21}, "ab"),
+        ({"a": 20, "b": 0.9, "ab": 19}, "a"),
+        ({"a": 20, "b": 0.1}, "a"),
+        ({"a": 0.9, "b": 0.9, "ab": 3}, "ab"),
+        ({"a": 0.9, "b": 0.9, "ab": 0.9}, ""),
+    ],
+)
+def test_a_gain_within_noise_is_kept_only_as_part_of_a_proven_one(monkeypatch, saved, kept):
+    def time_steps(_, variants, *__, **___):
+        plans = ["".join(each.swap.op for each in plan) for plan in variants[1:]]
+        return [timing(100 - saved.get(plan, 0), 1) for plan in ["", *plans]]
+
+    trying = proof_with(monkeypatch, time_steps)
+    final = trying.together(trying.best_of_each([[choice("a")], [choice("b")]]), [])
+    assert "".join(each.swap.op for each in (final.choices if final else ())) == kept
+    assert sorted(swap.op for swap in trying.left_out) == sorted({"a", "b"} - set(kept))

@@ -2,7 +2,11 @@
 
 import contextlib
 import copy
+import functools
+import math
+import time
 import types
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +17,7 @@ import opbench
 from opbench.sdk import registry
 from opbench_models.applying import Applied
 from opbench_models.choices import Kernel
+from opbench_models.compiling import compiled_trials
 from opbench_models.outcome import Original
 from opbench_models.patterns.compiled import compiled_forward, repeated_blocks, signature
 from opbench_models.patterns.logits import defer_logits
@@ -166,7 +171,7 @@ def test_deferred_logits_raise_where_a_gradient_would_be_wrong():
 
 def llama(**config):
     torch.manual_seed(0)
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, **config))
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES | config))
 
 
 @pytest.fixture(scope="module")
@@ -245,3 +250,25 @@ def test_blocks_that_take_a_cache_are_not_compiled_but_their_parts_are():
         with repeated_blocks(model) as blocks:
             model(torch.randint(WORDS, (2, 9)), use_cache=use_cache)
         assert {name: len(paths) for name, paths in blocks.items()} == {expected: 2}
+
+
+@pytest.mark.parametrize(
+    ("seconds", "does_whole_gain", "expected"),
+    [
+        (math.inf, True, ["LlamaForCausalLM"]),
+        (math.inf, False, ["LlamaForCausalLM", "LlamaDecoderLayer"]),
+        (40, True, ["LlamaDecoderLayer"]),
+        (0, True, []),
+    ],
+)
+def test_the_whole_model_is_compiled_if_there_is_time_and_else_its_blocks(seconds, does_whole_gain, expected):
+    model, tried = llama(num_hidden_layers=16), []
+    account = SimpleNamespace(busy_us=1, shares=[SimpleNamespace(module="model.layers.0.mlp", mode="fwd", time_us=1)])
+
+    def best_of_each(rivals):
+        tried.append(rivals[0][0].name)
+        return rivals[0] * does_whole_gain
+
+    step = functools.partial(model, torch.randint(WORDS, (2, 9)), use_cache=False)
+    compiled_trials(model, step, account, SimpleNamespace(best_of_each=best_of_each), time.monotonic() + seconds)
+    assert tried == expected

@@ -87,7 +87,6 @@ GENERATED = Departure(
 DEPARTURES = {
     r": make test": elsewhere(".ci/run", "it is this suite"),
     r"^add-an-op: ": elsewhere("tests/core/authoring/test_packages.py", "it needs an environment of its own"),
-    r": pip install .*(cuda-bench|flash-attn)": left_out("it downloads others' libraries for a GPU"),
     r": (pip install|make run)": elsewhere("tests/install/test_install.py", "it needs an environment of its own"),
     r"^cluster: RAY_ADDRESS": elsewhere("tests/executor_ray/test_cluster.py", "it needs a cluster"),
     r"^ascend: opbench check-npu": elsewhere("tests/vendor_npu/test_backends.py", "it needs the simulated NPU"),

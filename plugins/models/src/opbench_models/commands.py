@@ -22,7 +22,7 @@ _PATH = click.Path(path_type=Path)
 @click.option(
     "--compile/--no-compile",
     default=None,
-    help="Whether torch.compile of a repeated block is a rival; by default on an accelerator.",
+    help="Whether torch.compile is a rival; by default on an accelerator.",
 )
 @json_option
 def optimize(

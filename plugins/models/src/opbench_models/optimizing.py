@@ -1,5 +1,6 @@
 """`optimize`: count, describe, race, prove."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -17,18 +18,16 @@ from opbench.sdk import (
     OutputKind,
     capture_step,
     current_engine,
-    log,
     names,
     platform_of,
     plugin_sources,
-    run_step,
     to_json,
     user_path,
 )
 from opbench_models.applying import device_of, require_module
 from opbench_models.choices import CHOICES, Choices, CompiledBlocks, Kernel, Target
+from opbench_models.compiling import compiled_trials
 from opbench_models.outcome import Original
-from opbench_models.patterns.compiled import repeated_blocks
 from opbench_models.patterns.settings import is_swapped
 from opbench_models.proof import Proof, Trial
 from opbench_models.race import Racing, groups_of, race
@@ -37,10 +36,8 @@ from opbench_models.state import kept
 PathLike = str | os.PathLike[str]
 
 _STEP = OutputKind("a model's step", r'\{\n  "format": \d+,\n  "model"')
-_MOST_COMPILED_CLASSES = 2
-_LEAST_COMPILED_SHARE = 0.1
-_COMPILING_STARTS_WITHIN_SECONDS = 120
-"""Unless it was asked for. Compiling a block takes about half a minute, and the whole should take three."""
+_COMPILING_ENDS_WITHIN_SECONDS = 155
+"""Unless it was asked for. With the last trials, the whole should take three minutes."""
 
 
 def optimize(
@@ -61,8 +58,8 @@ def optimize(
         out: The file of choices to write, for `apply`.
         backend: The backends that may be chosen; by default all that run on the device unasked.
         plugin: Python files with further backends.
-        compile: Whether `torch.compile` of a repeated block is a rival. By default it is on an accelerator, if no
-            backends are named.
+        compile: Whether `torch.compile` is a rival. By default it is on an accelerator, if no backends are named
+            and there is time.
         run_folder: A new folder for the rows of the races and for the step, which `opbench report` shows.
     """
     started = time.monotonic()
@@ -93,38 +90,13 @@ def optimize(
         proof = Proof(model, step, original, rewind, account)
         kernels, compiled = proof.best_of_each(rivals), []
         if compile or (compile is None and account.device != "cpu" and not backends):
-            for blocks in _blocks(model, step, account):
-                if compile or time.monotonic() - started < _COMPILING_STARTS_WITHIN_SECONDS:
-                    compiled += proof.best_of_each([[blocks]])
-                else:
-                    log.warning("no time was left to try torch.compile on {name}; ask for `compile`", name=blocks.name)
+            deadline = math.inf if compile else started + _COMPILING_ENDS_WITHIN_SECONDS
+            compiled = compiled_trials(model, step, account, proof, deadline)
         final = proof.together(kernels, compiled)
     result = _result(model, account, final, [*kernels, *compiled])
     result = evolve(result, left_out=(*wrong, *proof.left_out))
     _write(model, result, final, path, folder)
     return result
-
-
-def _blocks(model: nn.Module, step: Callable[[], object], account: Account) -> list[CompiledBlocks]:
-    """The repeated blocks that take the most time."""
-    with repeated_blocks(model) as found:
-        run_step(step)
-
-    def time_us(paths: Iterable[str]) -> float:
-        within = tuple(f"{path}." for path in paths)
-        return sum(share.time_us for share in account.shares if f"{share.module}.".startswith(within))
-
-    differentiated = any(share.mode == "bwd" for share in account.shares)
-    longest = sorted(found, key=lambda name: -time_us(found[name]))[:_MOST_COMPILED_CLASSES]
-    return [
-        CompiledBlocks(
-            name=name,
-            signatures={path: tuple(sorted(calls)) for path, calls in found[name].items()},
-            differentiated=differentiated,
-        )
-        for name in longest
-        if time_us(found[name]) >= _LEAST_COMPILED_SHARE * account.busy_us
-    ]
 
 
 def _result(model: nn.Module, account: Account, final: Trial | None, alone: Sequence[Trial]) -> ModelStep:

@@ -11,7 +11,7 @@ from torch import nn
 from opbench import OpbenchError, Timing
 from opbench.sdk import Account, Swap, format_time, median_interval, platform_of, run_step, time_steps
 from opbench_models.applying import Applied
-from opbench_models.choices import Choice
+from opbench_models.choices import Choice, CompiledBlocks
 from opbench_models.outcome import Original
 
 LEAST_GAIN = 0.003
@@ -50,8 +50,9 @@ class Trial:
 
     @property
     def is_hopeful(self) -> bool:
-        """Whether it gained a little. Gains that are each within noise may add up to one that is not."""
-        return self.saved_us > LEAST_GAIN * (self.before.median_us or 0)
+        """Whether kernels gained a little. Such gains may add up to a sure one, but are not worth compiling for."""
+        is_compiled = any(isinstance(choice, CompiledBlocks) for choice in self.choices)
+        return not is_compiled and self.saved_us > LEAST_GAIN * (self.before.median_us or 0)
 
     @property
     def is_unclear(self) -> bool:
@@ -102,7 +103,10 @@ class Proof:
         """The best of some plans if it helps, measured afresh, since a winner's own figure flatters it."""
         alone = [*kernels, *compiled]
         sure = [trial for trial in alone if trial.helps]
-        picks = (kernels, alone, sure, sorted(sure, key=lambda trial: -trial.saved_us)[:1])
+        picks = [kernels, alone]
+        # Within a compiled model kernels cost nothing, and they serve its other shapes.
+        if not any("" in trial.choices[0].swap.modules for trial in compiled):
+            picks += [sure, sorted(sure, key=lambda trial: -trial.saved_us)[:1]]
         plans = list({tuple(pick): tuple(trial.choices[0] for trial in pick) for pick in picks if pick}.values())
         if len(plans) > 1:
             plans = [each.choices for each in sorted(self._trials(plans), key=lambda trial: -trial.saved_us)[:1]]

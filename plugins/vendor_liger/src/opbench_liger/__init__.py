@@ -52,4 +52,5 @@ def opbench_implementations() -> Iterator[Implementation]:
     losses = f"fwd, fwd_bwd, not bwd; {_DTYPES}; not empty"
     yield _backend("cross_entropy", f"{losses}; fwd_bwd copies the logits", limits=_cross_entropy_limits)
     yield _backend("linear_cross_entropy", losses, limits=_LOSS_LIMITS)
-    yield _backend("moe", "fwd, bwd; bf16, fp16; not empty", limits={"graph": "it counts its tiles on the host"})
+    tuned = "fwd, bwd; bf16, fp16; not empty; tunes itself for minutes at each new width"
+    yield _backend("moe", tuned, limits={"graph": "it counts its tiles on the host"}, by_default=False)

@@ -1,4 +1,4 @@
-"""`torch.compile` of a block that a model repeats, as a rival of single kernels."""
+"""`torch.compile` of a model, or of a block that it repeats, as a rival of single kernels."""
 
 import contextlib
 import functools
@@ -33,23 +33,27 @@ def signature(module: nn.Module, args: Any, kwargs: Any) -> str | None:
 
 
 @contextlib.contextmanager
+def signatures_of(module: nn.Module) -> Iterator[set[Any]]:
+    """Collects the signatures of a module's calls."""
+    seen: set[Any] = set()
+    with module.register_forward_pre_hook(lambda *call: seen.add(signature(*call)), with_kwargs=True):
+        yield seen
+
+
+@contextlib.contextmanager
 def repeated_blocks(model: nn.Module) -> Iterator[dict[str, dict[str, set[str]]]]:
     """Watches a step, and then holds the signatures of the outermost blocks that can compile, by class and path."""
     blocks: dict[str, dict[str, set[str]]] = defaultdict(dict)
-    seen: dict[str, set[Any]] = defaultdict(set)
+    seen: dict[str, set[Any]] = {}
     modules = dict(model.named_modules())
     kinds = [type(module) for module in modules.values()]
-
-    def note(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        seen[path].add(signature(module, args, kwargs))
-
     with contextlib.ExitStack() as hooks:
         for path, module in modules.items():
             is_block = module._modules and type(module) is not nn.Sequential and not is_replaced(module)
             if is_block and kinds.count(type(module)) > 1:
-                hooks.enter_context(module.register_forward_pre_hook(functools.partial(note, path), with_kwargs=True))
+                seen[path] = hooks.enter_context(signatures_of(module))
         yield blocks
-    usable = {path for path, signatures in seen.items() if None not in signatures}
+    usable = {path for path, signatures in seen.items() if signatures and None not in signatures}
     for path in usable:
         # A stage that only holds repeated blocks would compile each of them again.
         inner = [type(modules[other]) for other in usable if other.startswith(f"{path}.")]
