@@ -9,6 +9,7 @@ import torch
 import opbench
 from opbench import Unsupported
 from opbench.sdk import registry
+from support import extreme_attention
 from support.attention import FA, assert_passes, assert_preset_passes, assert_right_past_two_billion, case_of, sized
 
 
@@ -26,7 +27,7 @@ def assert_warps_keep_apart(source):
 
 def test_the_forward_kernel_compiles(launch):
     source = launch.compiled(
-        launch.forward.attend, 80, torch.float16, launch.forward.tiles_for(80, 10_000)
+        launch.forward.attend, 128, torch.float16, launch.forward.tiles_for(128, 10_000)
     ).get_kernel_source()
     assert all(word in source for word in ("tma_load", "wgmma_rs", "warpgroup_reg_alloc"))
     assert "kBFloat16" not in source
@@ -92,6 +93,13 @@ def test_blocks_that_take_many_tiles(head_dim, mask):
 def test_the_wider_steps_of_long_sequences(causal):
     keys = sized(8, 21, 3, 333, 8200, 128, dtype="fp16", causal=causal, check_only=True, hazards=False)
     assert_passes(opbench.run(FA, backend="tilelang", keys=keys))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("extreme", extreme_attention.EXTREMES)
+def test_extreme_inputs(extreme, dtype):
+    extreme_attention.assert_right(extreme, "tilelang", "cuda", dtype=dtype, **sized(2, 8, 2, 333, 333, 128))
 
 
 @pytest.mark.gpu

@@ -1,10 +1,15 @@
 """The attention kernels: interpreted, compiled without a device, and on a GPU."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from opbench import Unsupported
 from opbench.sdk import registry
+from support import extreme_attention
 from support.attention import (
     BSA,
     FA,
@@ -48,6 +53,11 @@ def test_the_kernels_are_right_in_the_interpreter(monkeypatch, ops, mode):
     for row in rows:
         dtype = row.case["dtype"]
         assert row.resolved_backend == (f"triton ({dtype} emulated)" if dtype.startswith("mx") else "triton")
+
+
+def test_extreme_inputs_in_the_interpreter():
+    command = [sys.executable, "-m", extreme_attention.__name__]
+    subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": ":".join(sys.path)}, check=True)
 
 
 def compile_case(arch, op, params, mode="fwd"):
@@ -94,6 +104,14 @@ def test_limits_are_stated(op, params, limit):
 @pytest.mark.parametrize("op", [FA, BSA])
 def test_the_presets_pass_on_a_gpu(op, preset, dtype):
     assert_preset_passes(op, "triton", preset, dtype, "fwd,bwd", ["multiple of 32", "compute capability"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+@pytest.mark.parametrize("sizes", [(2, 8, 2, 333, 333, 128), (2, 2, 1, 3, 1030, 128)], ids=["whole", "spans"])
+@pytest.mark.parametrize("extreme", extreme_attention.EXTREMES)
+def test_extreme_inputs(extreme, sizes, dtype):
+    extreme_attention.assert_right(extreme, "triton", "cuda", dtype=dtype, **sized(*sizes))
 
 
 @pytest.mark.gpu

@@ -3,7 +3,18 @@
 import triton
 import triton.language as tl
 
-from opbench_triton.attention.steps import LOG2_E, SIZES, described, hide, load_tile, place, product, store_tile
+from opbench_triton.attention.steps import (
+    LOG2_E,
+    SIZES,
+    described,
+    factor_for,
+    hide,
+    keys_of,
+    load_tile,
+    place,
+    product,
+    store_tile,
+)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -14,9 +25,8 @@ def query_gradients(
     output: tl.tensor_descriptor,
     d_output: tl.tensor_descriptor,
     dq: tl.tensor_descriptor,
-    log_sums: tl.tensor,
-    padded_log_sums: tl.tensor,
-    centres: tl.tensor,
+    statistics: tl.tensor,
+    row_terms: tl.tuple,
     lengths: tl.tensor | None,
     scale: float,
     heads: int,
@@ -29,7 +39,10 @@ def query_gradients(
     shift: int,
     MASKED: tl.constexpr,
 ) -> None:
-    """Leaves each row's log-sum and centre, its weighted mean of dP, in whole tiles for `key_gradients`."""
+    """Leaves `row_terms` in whole tiles for `key_gradients`.
+
+    They are each row's peak, the share that normalises its weights, and its centre: its weighted mean of dP.
+    """
     q, k, v = described(q), described(k), described(v)
     output, d_output, dq = described(output), described(d_output), described(dq)
     ROWS: tl.constexpr = q.block_shape[1]
@@ -40,10 +53,14 @@ def query_gradients(
     rows = first_row + tl.arange(0, ROWS)
     queries, incoming = load_tile(q, head, first_row), load_tile(d_output, head, first_row)
     centre = tl.sum(incoming.to(tl.float32) * load_tile(output, head, first_row).to(tl.float32), 1)
-    tl.store(centres + head.to(tl.int64) * padded_len + rows, centre)
-    log_sum = tl.load(log_sums + head.to(tl.int64) * q_len + rows, rows < q_len, 0)
-    tl.store(padded_log_sums + head.to(tl.int64) * padded_len + rows, log_sum)
-    length = kv_len if lengths is None else tl.load(lengths + head // heads)
+    statistics += 2 * (head.to(tl.int64) * q_len + rows)
+    peak, share = tl.load(statistics, rows < q_len, 0), 1 / tl.load(statistics + 1, rows < q_len, 1)
+    at = head.to(tl.int64) * padded_len + rows
+    tl.store(row_terms[0] + at, peak)
+    tl.store(row_terms[1] + at, share)
+    tl.store(row_terms[2] + at, centre)
+    factor = factor_for(peak, scale * LOG2_E)
+    length = keys_of(head // heads, lengths, kv_len)
     stops = tl.minimum(rows + shift + 1, length)
     whole, stop = tl.minimum(first_row + shift + 1, length), tl.minimum(first_row + shift + ROWS, length)
 
@@ -54,9 +71,9 @@ def query_gradients(
         if MASKED and key + KEYS > whole:
             scores = hide(scores, key, None, stops)
         d_weights = product(incoming, load_tile(v, kv_head, key).T)
-        weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[:, None])
+        weights = tl.exp2(scores * factor[:, None] - peak[:, None])
         total = product(weights * (d_weights - centre[:, None]), keys, total)
-    store_tile(dq, head, first_row, total * scale)
+    store_tile(dq, head, first_row, total * (share * scale)[:, None])
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -67,8 +84,7 @@ def key_gradients(
     d_output: tl.tensor_descriptor,
     dk: tl.tensor_descriptor,
     dv: tl.tensor_descriptor,
-    padded_log_sums: tl.tensor,
-    centres: tl.tensor,
+    row_terms: tl.tuple,
     lengths: tl.tensor | None,
     scale: float,
     heads: int,
@@ -94,7 +110,7 @@ def key_gradients(
     first_key = tile * KEYS
     positions = first_key + tl.arange(0, KEYS)
     keys, values = load_tile(k, kv_head, first_key), load_tile(v, kv_head, first_key)
-    length = kv_len if lengths is None else tl.load(lengths + kv_head * group // heads)
+    length = keys_of(kv_head * group // heads, lengths, kv_len)
     first = tl.maximum(first_key - shift, 0) // ROWS
     last = tl.where(first_key < length, tl.maximum(tl.cdiv(q_len, ROWS), first), first)
 
@@ -103,14 +119,16 @@ def key_gradients(
     # One flat loop over the group's heads and their rows keeps the loads in flight between heads.
     head, row = kv_head * group, first * ROWS
     for _ in range((last - first) * group):
-        statistics = head.to(tl.int64) * padded_len + tl.multiple_of(row, ROWS) + tl.arange(0, ROWS)
+        at = head.to(tl.int64) * padded_len + tl.multiple_of(row, ROWS) + tl.arange(0, ROWS)
         queries, incoming = load_tile(q, head, row), load_tile(d_output, head, row)
-        scores = product(keys, queries.T)
+        # Huge scores must match the forward pass's to the last bit, and fp32's three products do not commute.
+        scores = product(queries, keys.T).T if keys.dtype.is_fp32() else product(keys, queries.T)
         if MASKED and row + shift < first_key + KEYS - 1:
             scores = tl.where(tl.arange(0, ROWS)[None, :] >= (positions - shift - row)[:, None], scores, -float("inf"))
         d_weights = product(values, incoming.T)
-        weights = tl.exp2(scores * (scale * LOG2_E) - tl.load(padded_log_sums + statistics)[None, :])
-        d_scores = weights * (d_weights - tl.load(centres + statistics)[None, :])
+        peak = tl.load(row_terms[0] + at)[None, :]
+        weights = tl.exp2(scores * factor_for(peak, scale * LOG2_E) - peak) * tl.load(row_terms[1] + at)[None, :]
+        d_scores = weights * (d_weights - tl.load(row_terms[2] + at)[None, :])
         d_values = product(weights, incoming, d_values)
         d_keys = product(d_scores, queries, d_keys)
         wraps = row + ROWS == last * ROWS

@@ -3,11 +3,20 @@
 import triton
 import triton.language as tl
 
-from opbench_triton.attention.steps import LOG2_E, SIZES, described, hide, load_tile, place, product, store_tile
+from opbench_triton.attention.steps import (
+    LOG2_E,
+    SIZES,
+    described,
+    factor_for,
+    hide,
+    keys_of,
+    load_tile,
+    place,
+    product,
+    store_tile,
+)
 
 # A finite start for the running maximum, so that a row which sees no key gets zeros and not NaN.
-_HUGE = tl.constexpr(2.0**22)
-"""From here on, the rounding of a scaled score could overflow its exponential. Scaling by a power of two is exact."""
 _LOWEST = tl.constexpr(-3e38)
 # e4m3 has no values under 2^-9, so weights are raised from at most 1 to at most 2^8.
 _FP8_HEADROOM = tl.constexpr(8.0)
@@ -19,7 +28,7 @@ def attend(
     k: tl.tensor_descriptor,
     v: tl.tensor_descriptor,
     output: tl.tensor_descriptor,
-    log_sums: tl.tensor,
+    statistics: tl.tensor,
     lengths: tl.tensor | None,
     scales: tl.tuple | None,
     block_counts: tl.tensor | None,
@@ -39,7 +48,10 @@ def attend(
     MASKED: tl.constexpr,
     PADDING_ROWS: tl.constexpr,
 ) -> None:
-    """`scales` are those of fp8's Q, K and V, whose V is transposed. `log_sums` gets each row's, to base 2.
+    """`scales` are those of fp8's Q, K and V, whose V is transposed.
+
+    `statistics` gets each row's peak, which is its highest scaled score, and the sum of its weights relative to that.
+    One logarithm of both would lose the sum beside a large peak.
 
     The grid's second axis cuts the keys into spans of `span` steps, each with results of its own for `merge`.
     """
@@ -56,9 +68,7 @@ def attend(
         # Never zero, which would turn a hidden score into NaN.
         scale = tl.maximum(tl.load(scales[0] + head) * tl.load(scales[1] + kv_head) * scale, 1e-37)
 
-    first, length = 0, kv_len
-    if lengths is not None and not PADDING_ROWS:
-        length = tl.load(lengths + head // heads)
+    first, length = 0, kv_len if PADDING_ROWS else keys_of(head // heads, lengths, kv_len)
     starts, stops = None, tl.minimum(rows + shift + 1, length)
     whole, stop = tl.minimum(first_row + shift + 1, length), tl.minimum(first_row + shift + ROWS, length)
     if PADDING_ROWS:
@@ -73,7 +83,6 @@ def attend(
         block_order += block * kv_blocks
         stop, key = tl.load(block_counts + block) * (BLOCK // KEYS), tl.load(block_order) * BLOCK
 
-    exact_scale = tl.exp2(tl.ceil(tl.log2(scale)))
     total = tl.zeros((ROWS, WIDTH), tl.float32)
     highest = tl.full((ROWS,), _LOWEST, tl.float32)
     sums = tl.zeros((ROWS,), tl.float32)
@@ -83,7 +92,7 @@ def attend(
         if MASKED and key + KEYS > whole:
             scores = hide(scores, key, starts, stops)
         top = tl.max(scores, 1)
-        factor = tl.where(tl.abs(top) * scale < _HUGE, scale, exact_scale)
+        factor = factor_for(top * scale, scale)
         raised = tl.maximum(highest, top * factor)
         weights = tl.exp2(scores * factor[:, None] - (raised if scales is None else raised - _FP8_HEADROOM)[:, None])
         decay = tl.exp2(highest - raised)
@@ -98,7 +107,9 @@ def attend(
         factors *= tl.load(scales[2] + kv_head)
     slot = head * tl.num_programs(1) + tl.program_id(1)
     store_tile(output, slot, first_row, total * factors[:, None])
-    tl.store(log_sums + slot.to(tl.int64) * q_len + rows, highest + tl.log2(sums), rows < q_len)
+    statistics += 2 * (slot.to(tl.int64) * q_len + rows)
+    tl.store(statistics, highest, rows < q_len)
+    tl.store(statistics + 1, sums, rows < q_len)
 
 
 @triton.jit
@@ -116,9 +127,9 @@ def _key(
 @triton.jit(do_not_specialize=["q_len", "parts"])
 def merge(
     partial_outputs: tl.tensor,
-    partial_log_sums: tl.tensor,
+    partial_statistics: tl.tensor,
     output: tl.tensor,
-    log_sums: tl.tensor,
+    statistics: tl.tensor,
     q_len: int,
     parts: int,
     head_dim: int,
@@ -128,10 +139,11 @@ def merge(
     """Joins what `attend` gave for one row on each span of keys, weighted by the span's share of the softmax."""
     row, part, cols = tl.program_id(0), tl.arange(0, PARTS), tl.arange(0, WIDTH)
     slots = (row // q_len * parts + part) * q_len + row % q_len
-    logs = tl.load(partial_log_sums + slots, part < parts, -float("inf"))
-    highest = tl.max(logs)
-    shares = tl.exp2(logs - highest)
+    peaks = tl.load(partial_statistics + 2 * slots, part < parts, -float("inf"))
+    highest = tl.max(peaks)
+    shares = tl.exp2(peaks - highest) * tl.load(partial_statistics + 2 * slots + 1, part < parts, 0)
     inside = (part < parts)[:, None] & (cols < head_dim)
     values = tl.load(partial_outputs + slots[:, None] * head_dim + cols, inside, 0)
     tl.store(output + row * head_dim + cols, tl.sum(values * shares[:, None], 0) / tl.sum(shares), cols < head_dim)
-    tl.store(log_sums + row, highest + tl.log2(tl.sum(shares)))
+    tl.store(statistics + 2 * row, highest)
+    tl.store(statistics + 2 * row + 1, tl.sum(shares))

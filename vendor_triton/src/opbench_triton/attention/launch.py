@@ -43,17 +43,17 @@ def forward(
     key = (_plan, shape, k.shape, v.shape, q.dtype, q.device, architecture(), scale, scales is None, masking)
     attend, merge, parts, tiles = planned(key, _plan, operands, scales is not None, blocks)
     output = partial_outputs = torch.empty_like(q, dtype=torch.bfloat16) if q.itemsize == 1 else torch.empty_like(q)
-    log_sums = partial_log_sums = q.new_empty(batch * heads, q_len, dtype=torch.float32)
+    statistics = partial_statistics = q.new_empty(batch * heads, q_len, 2, dtype=torch.float32)
     if merge:
-        partial_outputs = log_sums.new_empty(batch * heads, parts, q_len, head_dim)
-        partial_log_sums = log_sums.new_empty(batch * heads, parts, q_len)
+        partial_outputs = statistics.new_empty(batch * heads, parts, q_len, head_dim)
+        partial_statistics = statistics.new_empty(batch * heads, parts, q_len, 2)
     tiled: tuple[Any, ...] = (q, k, v, partial_outputs)
     if tiles:
         tiled = tuple(_described(tensor, *tile) for tensor, tile in zip(tiled, tiles, strict=True))
-    attend(*tiled, partial_log_sums, contiguous(mask.lengths), scales, *(blocks or (None, None)))
+    attend(*tiled, partial_statistics, contiguous(mask.lengths), scales, *(blocks or (None, None)))
     if merge:
-        merge(partial_outputs, partial_log_sums, output, log_sums)
-    return output, log_sums
+        merge(partial_outputs, partial_statistics, output, statistics)
+    return output, statistics
 
 
 def _plan(operands: Operands, is_fp8: bool, blocks: tuple[Tensor, Tensor] | None) -> _Plan:
@@ -81,28 +81,27 @@ def _plan(operands: Operands, is_fp8: bool, blocks: tuple[Tensor, Tensor] | None
     )
 
 
-def backward(operands: Operands, output: Tensor, log_sums: Tensor, incoming: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def backward(operands: Operands, output: Tensor, statistics: Tensor, incoming: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Launches the backward kernels. Gives the gradients of Q, K and V."""
     q, k, v, mask, _ = operands
     heads, width = q.shape[0] * q.shape[1], _width(q)
     for_queries, for_keys = backward_tiles(width, q.itemsize)
     row_tiles, key_tiles = ceil_div(mask.q_len, for_queries.rows), ceil_div(mask.kv_len, for_keys.keys)
     dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
-    padded_log_sums, centres = log_sums.new_empty((2, heads, row_tiles * for_queries.rows))
+    row_terms = statistics.new_empty((3, heads, row_tiles * for_queries.rows)).unbind()
 
     def arguments(tiles: Tiles, by_rows: dict[str, Tensor], by_keys: dict[str, Tensor]) -> dict[str, Any]:
         by_rows, by_keys = {"q": q, "d_output": incoming, **by_rows}, {"k": k, "v": v, **by_keys}
         return {
             **{name: _described(tensor, tiles.rows, width) for name, tensor in by_rows.items()},
             **{name: _described(tensor, tiles.keys, width) for name, tensor in by_keys.items()},
-            "padded_log_sums": padded_log_sums,
-            "centres": centres,
-            "padded_len": centres.shape[1],
+            "row_terms": row_terms,
+            "padded_len": row_terms[0].shape[1],
             **_shared_arguments(operands, tiles),
         }
 
     query_gradients[(heads * row_tiles,)](
-        log_sums=log_sums,
+        statistics=statistics,
         tiles=row_tiles,
         MASKED=_is_masked(mask, for_queries.keys),
         **arguments(for_queries, {"output": output, "dq": dq}, {}),

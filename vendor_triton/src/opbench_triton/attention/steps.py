@@ -6,6 +6,7 @@ import triton.language as tl
 LOG2_E = tl.constexpr(1.4426950408889634)
 SIZES = ["heads", "group", "band", "tiles", "q_len", "kv_len", "shift"]
 """Arguments whose values must not cause another compilation."""
+_HUGE = tl.constexpr(2.0**22)
 
 
 @triton.jit
@@ -45,6 +46,21 @@ def place(tiles: tl.tensor, band: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     within = tl.program_id(0) - first * tiles
     width = tl.minimum(band, tl.num_programs(0) // tiles - first)
     return first + within % width, within // width
+
+
+@triton.jit
+def factor_for(peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """What scales a row's scores, given the highest of them once scaled.
+
+    The rounding of a huge peak could overflow its exponential, so it gets a power of two, which scales exactly.
+    """
+    return tl.where(tl.abs(peak) < _HUGE, scale, tl.exp2(tl.ceil(tl.log2(scale))))
+
+
+@triton.jit
+def keys_of(item: tl.tensor, lengths: tl.tensor | None, kv_len: tl.tensor) -> tl.tensor:
+    """How many keys a batch item has."""
+    return kv_len if lengths is None else tl.minimum(tl.maximum(tl.load(lengths + item), 0), kv_len)
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from opbench_tilelang.attention.steps import (
     KEY_PREFIX,
     LOG2_E,
     WARPGROUP,
+    factor_for,
     load,
     place,
     sizes,
@@ -21,9 +22,12 @@ from opbench_tilelang.attention.steps import (
 ROWS = 64
 KEYS = 128
 STAGES = 2
+TERMS = 4 * ROWS
 
 _SHARED = 1
 """The named barrier at which the two warpgroups meet."""
+_FACTOR, _PEAK, _SHARE, _CENTRE = range(0, TERMS, ROWS)
+"""Where a cell's terms start. A row's centre is its weighted mean of dP, or dO·O."""
 
 
 def _parity(step: Any) -> Any:
@@ -42,8 +46,8 @@ def differentiate(head_dim: int, dtype: str) -> Any:
     width = tile_width(head_dim)
 
     @T.macro
-    def begin(output: Any, d_output: Any, log_sums: Any, centres: Any, dq: Any) -> None:
-        """Zeroes dQ and the padding of `log_sums`, and finds each row's centre: its weighted mean of dP, or dO·O."""
+    def begin(output: Any, d_output: Any, statistics: Any, row_terms: Any, dq: Any, scale: Any) -> None:
+        """Zeroes dQ, and lays each cell's terms out for one load."""
         with T.Kernel(cells, threads=256) as cell:
             left = T.alloc_fragment((ROWS, width), dtype)
             right = T.alloc_fragment((ROWS, width), dtype)
@@ -58,10 +62,12 @@ def differentiate(head_dim: int, dtype: str) -> Any:
             for i, j in T.Parallel(ROWS, width):
                 terms[i, j] = T.float32(left[i, j]) * T.float32(right[i, j])
             T.reduce_sum(terms, sums, dim=1)
-            T.copy(sums, centres[cell, :])
+            T.copy(sums, row_terms[cell, _CENTRE : _CENTRE + ROWS])
             for i in T.Parallel(ROWS):
-                if row + i >= q_len:
-                    log_sums[cell, i] = 0
+                peak = statistics[head, row + i, 0]
+                row_terms[cell, _FACTOR + i] = factor_for(peak, scale * LOG2_E)
+                row_terms[cell, _PEAK + i] = peak
+                row_terms[cell, _SHARE + i] = statistics[head, row + i, 1]
 
     @T.macro
     def advance(head: T.Ref, tile: T.Ref, first: Any, last: Any) -> None:
@@ -77,8 +83,8 @@ def differentiate(head_dim: int, dtype: str) -> Any:
         v: T.Tensor((kv_heads, kv_len, head_dim), dtype),
         output: T.Tensor((heads, q_len, head_dim), dtype),
         d_output: T.Tensor((heads, q_len, head_dim), dtype),
-        log_sums: T.Tensor((cells, ROWS), "float32"),
-        centres: T.Tensor((cells, ROWS), "float32"),
+        statistics: T.Tensor((heads, q_len, 2), "float32"),
+        row_terms: T.Tensor((cells, TERMS), "float32"),
         dq: T.Tensor((heads, q_len, head_dim), "float32"),
         dk: T.Tensor((kv_heads, kv_len, head_dim), dtype),
         dv: T.Tensor((kv_heads, kv_len, head_dim), dtype),
@@ -88,7 +94,7 @@ def differentiate(head_dim: int, dtype: str) -> Any:
         scale: T.float32,
         band: T.int32,
     ) -> None:
-        begin(output, d_output, log_sums, centres, dq)
+        begin(output, d_output, statistics, row_terms, dq, scale)
         with T.Kernel(kv_heads * T.ceildiv(kv_len, KEYS), threads=CONSUMERS + WARPGROUP) as program:
             k_tile = T.alloc_shared((KEYS, width), dtype)
             v_tile = T.alloc_shared((KEYS, width), dtype)
@@ -96,8 +102,7 @@ def differentiate(head_dim: int, dtype: str) -> Any:
             incoming = T.alloc_shared((STAGES, ROWS, width), dtype)
             d_score_tiles = T.alloc_shared((STAGES, KEYS, ROWS), dtype)
             dq_tile = T.alloc_shared((ROWS, width), "float32")
-            row_log_sums = T.alloc_shared((STAGES, ROWS), "float32")
-            row_centres = T.alloc_shared((STAGES, ROWS), "float32")
+            by_row = T.alloc_shared((STAGES, TERMS), "float32")
             scores = T.alloc_fragment((KEYS, ROWS), "float32")
             d_weights = T.alloc_fragment((KEYS, ROWS), "float32")
             weights = T.alloc_fragment((KEYS, ROWS), dtype)
@@ -106,7 +111,7 @@ def differentiate(head_dim: int, dtype: str) -> Any:
             d_keys = T.alloc_fragment((KEYS, width), "float32")
             d_values = T.alloc_fragment((KEYS, width), "float32")
             kv_loaded = T.alloc_barrier(2)
-            rows_loaded = T.alloc_barrier([4] * STAGES)
+            rows_loaded = T.alloc_barrier([3] * STAGES)
             rows_used = T.alloc_barrier([CONSUMERS] * STAGES)
             dq_written = T.alloc_barrier(CONSUMERS)
             dq_added = T.alloc_barrier(32)
@@ -117,7 +122,7 @@ def differentiate(head_dim: int, dtype: str) -> Any:
             key *= KEYS
             length = T.alloc_var("int32", kv_len)
             if mask == KEY_PREFIX:
-                length = lengths[T.truncdiv(kv_head, T.truncdiv(kv_heads, items))]
+                length = T.min(lengths[T.truncdiv(kv_head, T.truncdiv(kv_heads, items))], kv_len)
             group = T.alloc_var("int32", T.truncdiv(heads, kv_heads))
             first = T.alloc_var("int32", T.max(key - shift, 0) // ROWS)
             last = T.ceildiv(q_len, ROWS)
@@ -149,13 +154,14 @@ def differentiate(head_dim: int, dtype: str) -> Any:
                             edge = T.if_then_else(key + i < length, key + i - shift - tile * ROWS, ROWS)
                             scores[i, j] = T.if_then_else(j >= edge, scores[i, j], -T.infinity("float32"))
                     for i, j in T.Parallel(KEYS, ROWS):
-                        scores[i, j] = T.exp2(scores[i, j] * (scale * LOG2_E) - row_log_sums[stage, j])
+                        scores[i, j] = T.exp2(scores[i, j] * by_row[stage, _FACTOR + j] - by_row[stage, _PEAK + j])
+                        scores[i, j] *= by_row[stage, _SHARE + j]
                     T.copy(scores, weights)
                     T.wgmma_gemm(weights, incoming[stage, :, :], d_values, policy=BY_ROWS)
                     T.wait_wgmma(1)
                     T.warpgroup_fence_operand(d_weights, num_regs=KEYS * ROWS // CONSUMERS)
                     for i, j in T.Parallel(KEYS, ROWS):
-                        d_weights[i, j] = scores[i, j] * (d_weights[i, j] - row_centres[stage, j])
+                        d_weights[i, j] = scores[i, j] * (d_weights[i, j] - by_row[stage, _CENTRE + j])
                     T.copy(d_weights, d_scores)
                     T.copy(d_scores, d_score_tiles[stage, :, :])
                     T.fence_proxy_async()
@@ -203,8 +209,7 @@ def differentiate(head_dim: int, dtype: str) -> Any:
                         T.mbarrier_wait_parity(rows_used[stage], 1 - _parity(step))
                         load(q[head, row : row + ROWS, 0:width], q_tiles[stage, :, :], rows_loaded[stage])
                         load(d_output[head, row : row + ROWS, 0:width], incoming[stage, :, :], rows_loaded[stage])
-                        load(log_sums[head * cells_per_head + tile, :], row_log_sums[stage, :], rows_loaded[stage])
-                        load(centres[head * cells_per_head + tile, :], row_centres[stage, :], rows_loaded[stage])
+                        load(row_terms[head * cells_per_head + tile, :], by_row[stage, :], rows_loaded[stage])
                         advance(head, tile, first, last)
                 elif thread < CONSUMERS + 64:
                     for step in T.serial(steps):

@@ -15,13 +15,11 @@ from opbench_tilelang.attention.steps import (
     LOG2_E,
     WARPGROUP,
     assume_warps,
+    factor_for,
     sizes,
-    tile_width,
     warp_number,
 )
 
-_HUGE = 2.0**22
-"""From here on, the rounding of a scaled score could overflow its exponential. Scaling by a power of two is exact."""
 _LOWEST = -3e38
 """A finite start for the running maximum, so that a row which sees no key gets zeros and not NaN."""
 _LONG = 8192
@@ -41,12 +39,11 @@ class Tiles(NamedTuple):
 
 
 @functools.lru_cache
-def tiles_for(head_dim: int, kv_len: int) -> Tiles:
+def tiles_for(width: int, kv_len: int) -> Tiles:
     """What fills shared memory.
 
     Three jobs let one be stored and another be loaded while the third runs. Long jobs gain more from wider steps.
     """
-    width = tile_width(head_dim)
     if width == 128:
         return Tiles(128, 2, 3) if kv_len < _LONG else Tiles(160, 2, 2)
     return Tiles(128, 4, 3) if width == 64 else Tiles(64, 2, 1)
@@ -57,18 +54,16 @@ def _await_turn(warpgroup: Any) -> Any:
     return T.call_extern("handle", "__barrier_sync_count", _TURN + warpgroup, CONSUMERS)
 
 
-def _power_of_two_above(value: Any) -> Any:
-    return T.exp2(T.ceil(T.log2(value)))
+def attend(width: int, dtype: str, tiles: Tiles) -> Any:
+    """The forward kernel of attention. Heads are those of the whole batch.
 
-
-def attend(head_dim: int, dtype: str, tiles: Tiles) -> Any:
-    """The forward kernel of attention. Heads are those of the whole batch. `log_sums` gets each row's, to base 2.
+    `statistics` gets each row's peak, which is its highest scaled score, and the share that normalises its weights.
+    One logarithm of both would lose the share beside a large peak.
 
     `per_head` is the number of tiles for each KV head, and `programs` that of blocks.
     """
     heads, kv_heads, q_len, kv_len, items, _ = sizes()
-    padded_len = T.dynamic("padded_len")
-    width = tile_width(head_dim)
+    head_dim = T.dynamic("head_dim")
 
     @T.prim_func
     def attention_forward(
@@ -76,7 +71,7 @@ def attend(head_dim: int, dtype: str, tiles: Tiles) -> Any:
         k: T.Tensor((kv_heads, kv_len, head_dim), dtype),
         v: T.Tensor((kv_heads, kv_len, head_dim), dtype),
         output: T.Tensor((heads, q_len, head_dim), dtype),
-        log_sums: T.Tensor((heads, padded_len), "float32"),
+        statistics: T.Tensor((heads, q_len, 2), "float32"),
         lengths: T.Tensor((items,), "int32"),
         mask: T.int32,
         shift: T.int32,
@@ -96,7 +91,7 @@ def attend(head_dim: int, dtype: str, tiles: Tiles) -> Any:
             if warp < STRIPS:
                 assume_warps(0, STRIPS)
                 T.set_max_nreg(240, 1)
-                _attend_jobs(queries, keys, values, plans, log_sums, jobs, warp, scale * LOG2_E)
+                _attend_jobs(queries, keys, values, plans, statistics, jobs, warp, scale * LOG2_E)
             else:
                 T.set_max_nreg(24, 0)
                 if warp == STRIPS:
@@ -117,7 +112,7 @@ def _attend_jobs(
     keys: Ring,
     values: Ring,
     plans: Plans,
-    log_sums: Any,
+    statistics: Any,
     jobs: Any,
     warp: Any,
     scale: Any,
@@ -169,7 +164,7 @@ def _attend_jobs(
             hide(plans.read(job, warp), step)
         T.reduce_max(scores, raised, dim=1)
         for i in T.Parallel(ROWS):
-            factor = T.Select(T.abs(raised[i]) * scale < _HUGE, scale, _power_of_two_above(scale))
+            factor = factor_for(raised[i] * scale, scale)
             top = T.max(raised[i] * factor, highest[i])
             decay[i] = T.exp2(highest[i] - top)
             highest[i] = top
@@ -198,8 +193,9 @@ def _attend_jobs(
         row = T.alloc_var("int32", plans.read(job, warp).row)
         for i in T.Parallel(ROWS):
             sums[i] = T.if_then_else(sums[i] == 0, 1, sums[i])
-            log_sums[head, row + i % STRIP] = highest[i] + T.log2(sums[i])
             shares[i] = 1 / sums[i]
+            statistics[head, row + i % STRIP, 0] = highest[i]
+            statistics[head, row + i % STRIP, 1] = shares[i]
 
     @T.macro
     def hand_over(job: Any) -> None:

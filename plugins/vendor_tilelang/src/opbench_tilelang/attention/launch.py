@@ -12,7 +12,7 @@ from opbench_ops_attention import Fused
 from opbench_ops_attention.fused import Operands
 from opbench_tilelang.attention import backward, forward
 from opbench_tilelang.attention.schedule import share_out
-from opbench_tilelang.attention.steps import MASKS
+from opbench_tilelang.attention.steps import MASKS, tile_width
 from opbench_tilelang.compiling import compile_kernel
 
 _ALIGNMENT = 8
@@ -45,41 +45,42 @@ def build(case: Case) -> Callable[..., Tensor]:
 
 
 @functools.cache
-def compiled(kernel: Callable[..., Any], head_dim: int, dtype: torch.dtype, *more: object) -> Any:
+def compiled(kernel: Callable[..., Any], width: int, dtype: torch.dtype, *more: object) -> Any:
     """A compiled attention kernel, cached.
 
     Every other size is an argument, so a sweep over lengths, heads and masks compiles at most twice.
     """
-    constants = head_dim, str(dtype).removeprefix("torch."), *more
+    constants = width, str(dtype).removeprefix("torch."), *more
     return compile_kernel(kernel, *constants, target={"kind": "cuda", "arch": "sm_90a"}, pass_configs=_PASSES)
 
 
 def attend(multiprocessors: int, operands: Operands) -> tuple[Tensor, Tensor]:
-    """Launches the forward kernel. Gives the output, and each row's log-sum for the backward pass."""
+    """Launches the forward kernel. Gives the output, and each row's statistics for the backward pass."""
     q, k, v = operands[:3]
     (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, _) = q.shape, k.shape
     output = torch.empty_like(q)
-    log_sums = q.new_empty((batch * heads, q_len + -q_len % backward.ROWS), dtype=torch.float32)
-    tiles = forward.tiles_for(head_dim, kv_len)
+    statistics = q.new_empty((batch * heads, q_len, 2), dtype=torch.float32)
+    width = tile_width(head_dim)
+    tiles = forward.tiles_for(width, kv_len)
     blocks = multiprocessors if tiles.jobs > 1 else None
     shares = share_out(batch * kv_heads, heads // kv_heads, q_len, operands.band, operands.mask.has_diagonal, blocks)
-    compiled(forward.attend, head_dim, q.dtype, tiles)(
-        *_by_head(q, k, v, output), log_sums, *_mask_arguments(operands), *shares
+    compiled(forward.attend, width, q.dtype, tiles)(
+        *_by_head(q, k, v, output), statistics, *_mask_arguments(operands), *shares
     )
-    return output, log_sums
+    return output, statistics
 
 
 def differentiate(
-    operands: Operands, output: Tensor, log_sums: Tensor, incoming: Tensor
+    operands: Operands, output: Tensor, statistics: Tensor, incoming: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launches the backward kernels. Gives the gradients of Q, K and V."""
     q, k, v = operands[:3]
-    log_sums = log_sums.view(-1, backward.ROWS)
+    cells = len(statistics) * -(-q.shape[2] // backward.ROWS)
     dq, dk, dv = torch.empty_like(q, dtype=torch.float32), torch.empty_like(k), torch.empty_like(v)
     compiled(backward.differentiate, q.shape[3], q.dtype)(
         *_by_head(q, k, v, output, incoming),
-        log_sums,
-        torch.empty_like(log_sums),
+        statistics,
+        statistics.new_empty(cells, backward.TERMS),
         *_by_head(dq, dk, dv),
         *_mask_arguments(operands),
         operands.band,

@@ -118,7 +118,7 @@ def make_plan(plans: Plans, job: Any, strip: Any) -> None:
     row = T.alloc_var("int32", end - (T.truncdiv(leading + strip, group) + 1) * STRIP)
     low = T.alloc_var("int32", T.max(end - (T.truncdiv(leading + STRIPS - 1, group) + 1) * STRIP, 0))
     high = T.min(end - T.truncdiv(leading, group) * STRIP, q_len)
-    length = T.Select(mask == KEY_PREFIX, given, kv_len)
+    length = T.Select(mask == KEY_PREFIX, T.clamp(given, 0, kv_len), kv_len)
     valid = T.Select(mask == PADDING_ROWS, given, end)
     first = T.Select(low < valid, 0, low)
     steps = T.max(T.ceildiv(T.min(high + shift, length) - first, plans.keys), 1)

@@ -12,6 +12,7 @@ BY_ROWS = T.GemmWarpPolicy.FullRow
 MASKS = ("none", "key_prefix", "causal_valid")
 """Kernels take a mask's place in this list, so that one compiled kernel serves them all."""
 KEY_PREFIX, PADDING_ROWS = 1, 2
+_HUGE = 2.0**22
 
 
 def sizes() -> list[Any]:
@@ -25,6 +26,14 @@ def tile_width(head_dim: int) -> int:
     Loads fill a tile with zeros past the end of a head, and stores leave that part out.
     """
     return next(width for width in (64, 128, 256) if head_dim <= width)
+
+
+def factor_for(peak: Any, scale: Any) -> Any:
+    """What scales a row's scores, given the highest of them once scaled.
+
+    The rounding of a huge peak could overflow its exponential, so it gets a power of two, which scales exactly.
+    """
+    return T.Select(T.abs(peak) < _HUGE, scale, T.exp2(T.ceil(T.log2(scale))))
 
 
 def warp_number() -> Any:
