@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 from types import SimpleNamespace
 
 import torch
@@ -72,6 +73,19 @@ def fp8_blockscale_gemm_sm90(input, weight, input_scale=None, weight_scale=None)
 
 
 gemm = SimpleNamespace(fp8_blockscale_gemm_sm90=fp8_blockscale_gemm_sm90)
+
+
+class MissingJITCacheError(RuntimeError):
+    spec = SimpleNamespace(is_compiled=True)
+
+
+def _get_cutlass_fused_moe_module(backend):
+    assert (backend, os.environ.get("FLASHINFER_DISABLE_JIT")) == ("90", "1")
+    raise MissingJITCacheError
+
+
+jit = SimpleNamespace(MissingJITCacheError=MissingJITCacheError)
+fused_moe = SimpleNamespace(core=SimpleNamespace(get_cutlass_fused_moe_module=_get_cutlass_fused_moe_module))
 
 
 def cutlass_fused_moe(

@@ -52,6 +52,13 @@ def test_what_it_would_get_wrong_is_unsupported(library, op, case, mode):
     assert run_on_cpu(op, "flashinfer", case, mode).status == "unsupported"
 
 
+def test_experts_that_are_not_built_say_how_to_build_them(library, monkeypatch):
+    monkeypatch.setattr(flashinfer.MissingJITCacheError.spec, "is_compiled", False)
+    row = run_on_cpu("moe", "flashinfer", MOE[1])
+    assert row.status == "unsupported"
+    assert "get_cutlass_fused_moe_module('90')" in row.reason
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(FLASHINFER.version is None, reason="needs flashinfer-python")
 @pytest.mark.parametrize(("op", "case"), dict(CASES).items())

@@ -36,7 +36,7 @@ def opbench_implementations() -> Iterator[Implementation]:
     yield _backend("paged_attention", "attention", _ATTENTION, limits=_SCORES)
     blocked = "W8A8_FP8_BLOCK only, without a bias; sm_90; K a multiple of 128 and N of 64; not empty"
     yield _backend("matmul", "products", blocked, features="W8A8_FP8_BLOCK")
-    tuned = f"{_HALVES}; from sm_90; sizes that are multiples of 8; tuned beforehand"
+    tuned = f"{_HALVES}; from sm_90; sizes that are multiples of 8; built and tuned beforehand"
     yield _backend("moe", "products", tuned, by_default=False)
     yield _backend("rms_norm", "rowwise", f"{_HALVES}; with weights", prepared=False)
     yield _backend("layer_norm", "rowwise", "fwd; bf16; not empty; with weights, cast to fp32 beforehand")

@@ -1,7 +1,9 @@
 """FlashInfer's block-scaled fp8 product, and its fused mixture of experts."""
 
+import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import flashinfer
 import torch
@@ -36,10 +38,25 @@ def prepare_matmul(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Ten
 
 def build_moe(case: Case) -> Callable[..., Tensor]:
     """The backend of `moe` for a case."""
-    if torch.cuda.get_device_capability(case.device) < _HOPPER:
+    if (capability := torch.cuda.get_device_capability(case.device)) < _HOPPER:
         raise Unsupported("needs compute capability 9.0 or higher")
     require(case, num_tokens=1, hidden_size=8, moe_inter=8)
+    _require_built("".join(map(str, capability)))
     return _moe
+
+
+def _require_built(architecture: str) -> None:
+    """A first call would compile hundreds of CUTLASS files, and the job would time out without saying why."""
+    try:
+        with mock.patch.dict(os.environ, FLASHINFER_DISABLE_JIT="1"):
+            flashinfer.fused_moe.core.get_cutlass_fused_moe_module(architecture)
+    except flashinfer.jit.MissingJITCacheError as missing:
+        if not missing.spec.is_compiled:  # It also raises for what it has built before, since that may be stale.
+            build = f"from flashinfer.fused_moe import core; core.get_cutlass_fused_moe_module('{architecture}')"
+            raise Unsupported(
+                "its kernels take longer to build than a job may. Get them with `flashinfer install-jit-cache-wheel`, "
+                f'or build them once with `python -c "{build}"`'
+            ) from None
 
 
 def prepare_moe(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> dict[str, Tensor]:
