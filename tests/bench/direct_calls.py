@@ -1,11 +1,14 @@
 """Each outside library through opbench, beside a direct call of it: python tests/bench/direct_calls.py
 
-The direct calls are timed with Triton's `do_bench`. Its events take a few microseconds, so the cases are long.
-Exits 1 if a pair is more than 5% apart.
+The direct calls are timed with Triton's `do_bench`. Its events take a few microseconds, so the cases are long. By
+default it loads the card for 125 ms on end, which can lower the clock. opbench rests the card, so it is held against
+short bursts of `do_bench` with rests between them. Exits 1 if a pair is more than 5% apart.
 """
 
 import functools
+import statistics
 import sys
+import time
 
 import flashinfer
 import quack
@@ -17,6 +20,7 @@ from triton.testing import do_bench
 import opbench
 
 MOST_APART = 0.05
+BURSTS, BURST_MS, REST_SECONDS = 5, 4, 0.1
 HEADS = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128}
 
 
@@ -69,14 +73,23 @@ CALLS = [
 ]
 
 
+def in_bursts(call):
+    times = []
+    for _ in range(BURSTS):
+        time.sleep(REST_SECONDS)
+        times += do_bench(call, warmup=0, rep=BURST_MS, return_mode="all")
+    return statistics.median(times)
+
+
 def main():
     misses = 0
     for op, backend, case, direct in CALLS:
         (row,) = opbench.run({op: case}, backend=backend, keys={"hazards": False})
         if not row.correct:
             sys.exit(f"{op} on {backend}: {row.status}: {row.reason}")
-        direct_us = 1000 * do_bench(direct(), return_mode="median")
-        print(f"{op:18} {backend:11} opbench {row.time_us:9.1f} µs   direct {direct_us:9.1f} µs")
+        call = direct()
+        direct_us, on_end_us = 1000 * in_bursts(call), 1000 * do_bench(call, return_mode="median")
+        print(f"{op:18} {backend:11} opbench {row.time_us:7.1f} µs   direct {direct_us:7.1f}   on end {on_end_us:7.1f}")
         misses += abs(row.time_us / direct_us - 1) > MOST_APART
     return int(misses > 0)
 
