@@ -10,7 +10,9 @@ from torch.nn import functional
 
 from support.stand_ins import attention
 
-autotune = contextlib.nullcontext
+
+def autotune(*, tuning_buckets):
+    return contextlib.nullcontext()
 
 
 def _loaded(*tensors):
@@ -85,7 +87,10 @@ def _get_cutlass_fused_moe_module(backend):
 
 
 jit = SimpleNamespace(MissingJITCacheError=MissingJITCacheError)
-fused_moe = SimpleNamespace(core=SimpleNamespace(get_cutlass_fused_moe_module=_get_cutlass_fused_moe_module))
+fused_moe = SimpleNamespace(
+    core=SimpleNamespace(get_cutlass_fused_moe_module=_get_cutlass_fused_moe_module),
+    utils=SimpleNamespace(map_to_hybrid_bucket=min),
+)
 
 
 def cutlass_fused_moe(
@@ -93,7 +98,7 @@ def cutlass_fused_moe(
     quant_scales, *, output=None, tune_max_num_tokens=8192,
 ):  # fmt: skip
     assert (token_selected_experts.dtype, token_final_scales.dtype) == (torch.int32, torch.float32)
-    assert (output.dtype, len(input) <= tune_max_num_tokens) == (output_dtype, True)
+    assert output.dtype == output_dtype
     x, first, second = _loaded(input, fc1_expert_weights, fc2_expert_weights)
     linear, gate = torch.einsum("th,tkih->tki", x, first[token_selected_experts]).chunk(2, -1)
     hidden = functional.silu(gate) * linear

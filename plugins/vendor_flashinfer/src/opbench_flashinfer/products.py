@@ -16,6 +16,8 @@ from opbench_flashinfer.limits import require
 
 _HOPPER = (9, 0)
 _SCALES_A_LOAD = 4
+_MOST_TUNED_TOKENS = 8192
+"""The same in every call: the library heeds a value only once, and would later use another's kernels."""
 
 
 def build_matmul(case: Case) -> Callable[..., Any]:
@@ -68,14 +70,20 @@ def prepare_moe(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk
         "fc1_expert_weights": packed(gate_up.roll(down.shape[2], 1)),
         "fc2_expert_weights": packed(down),
     }
-    with flashinfer.autotune():
+    bucket = flashinfer.fused_moe.utils.map_to_hybrid_bucket(len(x), _MOST_TUNED_TOKENS)
+    with flashinfer.autotune(tuning_buckets=(bucket,)):  # By default it tunes for every smaller batch too.
         _moe(**arguments)
     return arguments
 
 
 def _moe(input: Tensor, **experts: Tensor) -> Tensor:
-    output, most_tokens = torch.empty_like(input), 1 << (len(input) - 1).bit_length()
+    output = torch.empty_like(input)
     flashinfer.cutlass_fused_moe(
-        input, **experts, output_dtype=input.dtype, quant_scales=None, output=output, tune_max_num_tokens=most_tokens
+        input,
+        **experts,
+        output_dtype=input.dtype,
+        quant_scales=None,
+        output=output,
+        tune_max_num_tokens=_MOST_TUNED_TOKENS,
     )
     return output
