@@ -122,11 +122,19 @@ def memory_of(launch):
     return module.get_int_attr("ttg.shared"), module.get_int_attr("ttg.tensor_memory_size")
 
 
-def resources(kernel):
-    """What each thread of a compiled kernel takes: `REG` registers, and `STACK` bytes of spills."""
+def _report(kernel, *command):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return subprocess.run([*command, file.name], capture_output=True, text=True, check=True).stdout
+
+
+def disassembled(kernel):
+    """A compiled kernel's machine code, as text."""
+    return _report(kernel, triton.knobs.nvidia.nvdisasm.path)
+
+
+def resources(kernel):
+    """What each thread of a compiled kernel takes: `REG` registers, and `STACK` bytes of spills."""
+    report = _report(kernel, triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage")
     return {name: int(count) for name, count in re.findall(r"\b(REG|STACK):(\d+)", report)}

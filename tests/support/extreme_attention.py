@@ -26,12 +26,17 @@ def keys_tie_far_below_zero(**inputs):
     return inputs | {"q": -inputs["q"]}
 
 
+def keys_tie_at_millions(**inputs):
+    inputs = keys_tie_far_above_zero(**inputs)
+    return inputs | {"q": inputs["q"] / 16}
+
+
 def lengths_out_of_range(**inputs):
     lengths = torch.tensor([2**31 - 1, -(2**31)], dtype=torch.int32, device=inputs["q"].device)
     return inputs | {"mask": "key_prefix", "lengths": lengths}
 
 
-EXTREMES = [one_key_wins, keys_tie_far_above_zero, keys_tie_far_below_zero, lengths_out_of_range]
+EXTREMES = [one_key_wins, keys_tie_far_above_zero, keys_tie_far_below_zero, keys_tie_at_millions, lengths_out_of_range]
 
 
 def assert_right(extreme, backend, device, **params):

@@ -20,7 +20,7 @@ from support.attention import (
     case_of,
     sized,
 )
-from support.compiling import compiled_for, launches_for, resources
+from support.compiling import compiled_for, disassembled, launches_for, resources
 from support.memory_bound import run_interpreted
 
 BOTH_PASSES = [
@@ -76,6 +76,8 @@ def test_both_passes_compile():
     assert [kernel.name for kernel in kernels] == ["attend", "query_gradients", "key_gradients"]
     assert all("wgmma" in kernel.asm["ptx"] for kernel in kernels)
     assert [resources(kernel)["STACK"] for kernel in kernels] == [0, 0, 0], "registers spill"
+    waits = [disassembled(kernel).count("WARPGROUP.DEPBAR") for kernel in kernels]
+    assert max(waits) < 8, "ptxas waits for each of a product's eight steps in turn"
 
 
 @pytest.mark.parametrize(("arch", "dtype", "operands"), [(80, "mxfp4", "bf16.bf16"), (90, "fp8", "e4m3.e4m3")])

@@ -87,7 +87,9 @@ def attend(
     highest = tl.full((ROWS,), _LOWEST, tl.float32)
     sums = tl.zeros((ROWS,), tl.float32)
     # At least one step, whatever it hides: a loop that may be skipped makes ptxas wait for each product in turn.
-    for step in range(first, tl.maximum(stop, first + 1)):
+    end = tl.maximum(stop, first + 1)
+    tl.assume(end > first)
+    for step in range(first, end):
         scores = product(queries, load_tile(k, kv_head, key).T)
         if MASKED and key + KEYS > whole:
             scores = hide(scores, key, starts, stops)

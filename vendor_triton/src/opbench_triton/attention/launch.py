@@ -131,6 +131,7 @@ def _shared_arguments(operands: Operands, tiles: Tiles) -> dict[str, Any]:
         "shift": mask.shift,
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
+        "maxnreg": tiles.most_registers,
         "enable_fp_fusion": True,
     }
 

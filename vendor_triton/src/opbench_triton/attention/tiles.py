@@ -31,6 +31,7 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
+    most_registers: int | None = None
 
 
 # One warpgroup a program, and several programs an SM. Triton keeps a program's warps in step, so only another
@@ -64,4 +65,6 @@ def backward_tiles(width: int, itemsize: int) -> tuple[Tiles, Tiles]:
         return (Tiles(64, 32, 4, 2), Tiles(32, 64, 4, 2)) if width <= 128 else (Tiles(32, 32, 4, 1),) * 2
     if width > 128:
         return Tiles(64, 32, 4, 2), Tiles(32, 64, 8, 1)
-    return (Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 2)) if width == 128 else (Tiles(64, 64, 4, 3),) * 2
+    if width == 128:
+        return Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 2)
+    return Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3, most_registers=168 if width == 64 else None)  # So three fit an SM.

@@ -22,12 +22,14 @@ from opbench_tilelang.attention.steps import (
 ROWS = 64
 KEYS = 128
 STAGES = 2
-TERMS = 4 * ROWS
+TERMS = 3 * ROWS
 
 _SHARED = 1
 """The named barrier at which the two warpgroups meet."""
-_FACTOR, _PEAK, _SHARE, _CENTRE = range(0, TERMS, ROWS)
+_LOG_SUM, _CENTRE, _LARGE_PEAK = range(0, TERMS, ROWS)
 """Where a cell's terms start. A row's centre is its weighted mean of dP, or dO·O."""
+_LARGE = 2.0**10
+"""A peak from here on is kept out of its row's log-sum, whose rounding would otherwise show in the weights."""
 
 
 def _parity(step: Any) -> Any:
@@ -46,8 +48,8 @@ def differentiate(head_dim: int, dtype: str) -> Any:
     width = tile_width(head_dim)
 
     @T.macro
-    def begin(output: Any, d_output: Any, statistics: Any, row_terms: Any, dq: Any, scale: Any) -> None:
-        """Zeroes dQ, and lays each cell's terms out for one load."""
+    def begin(output: Any, d_output: Any, statistics: Any, row_terms: Any, any_large: Any, dq: Any) -> None:
+        """Zeroes dQ, lays each cell's terms out for one load, and sets `any_large` if a peak is."""
         with T.Kernel(cells, threads=256) as cell:
             left = T.alloc_fragment((ROWS, width), dtype)
             right = T.alloc_fragment((ROWS, width), dtype)
@@ -65,9 +67,12 @@ def differentiate(head_dim: int, dtype: str) -> Any:
             T.copy(sums, row_terms[cell, _CENTRE : _CENTRE + ROWS])
             for i in T.Parallel(ROWS):
                 peak = statistics[head, row + i, 0]
-                row_terms[cell, _FACTOR + i] = factor_for(peak, scale * LOG2_E)
-                row_terms[cell, _PEAK + i] = peak
-                row_terms[cell, _SHARE + i] = statistics[head, row + i, 1]
+                large = T.Select(T.abs(peak) < _LARGE, 0.0, peak)
+                share = T.if_then_else(row + i < q_len, statistics[head, row + i, 1], 1.0)
+                row_terms[cell, _LOG_SUM + i] = T.Select(large == 0, peak, 0.0) - T.log2(share)
+                row_terms[cell, _LARGE_PEAK + i] = large
+                if large != 0:
+                    T.atomic_max(any_large[0], 1)
 
     @T.macro
     def advance(head: T.Ref, tile: T.Ref, first: Any, last: Any) -> None:
@@ -85,6 +90,7 @@ def differentiate(head_dim: int, dtype: str) -> Any:
         d_output: T.Tensor((heads, q_len, head_dim), dtype),
         statistics: T.Tensor((heads, q_len, 2), "float32"),
         row_terms: T.Tensor((cells, TERMS), "float32"),
+        any_large: T.Tensor((1,), "int32"),
         dq: T.Tensor((heads, q_len, head_dim), "float32"),
         dk: T.Tensor((kv_heads, kv_len, head_dim), dtype),
         dv: T.Tensor((kv_heads, kv_len, head_dim), dtype),
@@ -94,7 +100,7 @@ def differentiate(head_dim: int, dtype: str) -> Any:
         scale: T.float32,
         band: T.int32,
     ) -> None:
-        begin(output, d_output, statistics, row_terms, dq, scale)
+        begin(output, d_output, statistics, row_terms, any_large, dq)
         with T.Kernel(kv_heads * T.ceildiv(kv_len, KEYS), threads=CONSUMERS + WARPGROUP) as program:
             k_tile = T.alloc_shared((KEYS, width), dtype)
             v_tile = T.alloc_shared((KEYS, width), dtype)
@@ -133,6 +139,7 @@ def differentiate(head_dim: int, dtype: str) -> Any:
             thread = T.get_thread_binding()
             if thread < CONSUMERS:
                 T.set_max_nreg(240, 1)
+                has_large = T.alloc_var("int32", any_large[0])
                 T.clear(d_keys)
                 T.clear(d_values)
                 T.mbarrier_wait_parity(kv_loaded[0], 0)
@@ -153,9 +160,12 @@ def differentiate(head_dim: int, dtype: str) -> Any:
                             edge = T.alloc_var("int32")
                             edge = T.if_then_else(key + i < length, key + i - shift - tile * ROWS, ROWS)
                             scores[i, j] = T.if_then_else(j >= edge, scores[i, j], -T.infinity("float32"))
+                    if has_large != 0:  # Without the branch, the backward pass is 5% slower.
+                        for i, j in T.Parallel(KEYS, ROWS):
+                            large = by_row[stage, _LARGE_PEAK + j]
+                            scores[i, j] = (scores[i, j] * factor_for(large, scale * LOG2_E) - large) / (scale * LOG2_E)
                     for i, j in T.Parallel(KEYS, ROWS):
-                        scores[i, j] = T.exp2(scores[i, j] * by_row[stage, _FACTOR + j] - by_row[stage, _PEAK + j])
-                        scores[i, j] *= by_row[stage, _SHARE + j]
+                        scores[i, j] = T.exp2(scores[i, j] * (scale * LOG2_E) - by_row[stage, _LOG_SUM + j])
                     T.copy(scores, weights)
                     T.wgmma_gemm(weights, incoming[stage, :, :], d_values, policy=BY_ROWS)
                     T.wait_wgmma(1)

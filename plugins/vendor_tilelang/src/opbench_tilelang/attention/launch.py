@@ -81,6 +81,7 @@ def differentiate(
         *_by_head(q, k, v, output, incoming),
         statistics,
         statistics.new_empty(cells, backward.TERMS),
+        statistics.new_zeros(1, dtype=torch.int32),
         *_by_head(dq, dk, dv),
         *_mask_arguments(operands),
         operands.band,
