@@ -1,8 +1,8 @@
 """Each outside library through opbench, beside a direct call of it: python tests/bench/direct_calls.py
 
 The direct calls are timed with Triton's `do_bench`. Its events take a few microseconds, so the cases are long. By
-default it loads the card for 125 ms on end, which can lower the clock. opbench rests the card, so it is held against
-short bursts of `do_bench` with rests between them. Exits 1 if a pair is more than 5% apart.
+default it loads the card for 125 ms on end, and the power limit can lower the clock after 50 ms. opbench rests the
+card, so it is held against short bursts of `do_bench` with rests between them. Exits 1 if a pair is more than 5% apart.
 """
 
 import functools

@@ -16,6 +16,9 @@ from opbench_triton.attention.steps import (
     store_tile,
 )
 
+_LARGE = tl.constexpr(2.0**10)
+"""A peak from here on is kept out of its row's log-sum, whose rounding would otherwise show in the weights."""
+
 
 @triton.jit(do_not_specialize=SIZES)
 def query_gradients(
@@ -26,7 +29,8 @@ def query_gradients(
     d_output: tl.tensor_descriptor,
     dq: tl.tensor_descriptor,
     statistics: tl.tensor,
-    row_terms: tl.tuple,
+    row_terms: tl.tensor,
+    any_large: tl.tensor,
     lengths: tl.tensor | None,
     scale: float,
     heads: int,
@@ -39,9 +43,9 @@ def query_gradients(
     shift: int,
     MASKED: tl.constexpr,
 ) -> None:
-    """Leaves `row_terms` in whole tiles for `key_gradients`.
+    """Leaves `row_terms` in whole tiles for `key_gradients`, and sets `any_large` if a peak is.
 
-    They are each row's peak, the share that normalises its weights, and its centre: its weighted mean of dP.
+    The terms are a row's log-sum, its centre, which is its weighted mean of dP, and its peak if that is large.
     """
     q, k, v = described(q), described(k), described(v)
     output, d_output, dq = described(output), described(d_output), described(dq)
@@ -54,11 +58,13 @@ def query_gradients(
     queries, incoming = load_tile(q, head, first_row), load_tile(d_output, head, first_row)
     centre = tl.sum(incoming.to(tl.float32) * load_tile(output, head, first_row).to(tl.float32), 1)
     statistics += 2 * (head.to(tl.int64) * q_len + rows)
-    peak, share = tl.load(statistics, rows < q_len, 0), 1 / tl.load(statistics + 1, rows < q_len, 1)
-    at = head.to(tl.int64) * padded_len + rows
-    tl.store(row_terms[0] + at, peak)
-    tl.store(row_terms[1] + at, share)
-    tl.store(row_terms[2] + at, centre)
+    peak, sums = tl.load(statistics, rows < q_len, 0), tl.load(statistics + 1, rows < q_len, 1)
+    large = tl.where(tl.abs(peak) < _LARGE, 0, peak)
+    at = row_terms + head.to(tl.int64) * 3 * padded_len + rows
+    tl.store(at, peak - large + tl.log2(sums))
+    tl.store(at + padded_len, centre)
+    tl.store(at + 2 * padded_len, large)
+    tl.store(any_large + tl.zeros_like(rows), 1, large != 0)
     factor = factor_for(peak, scale * LOG2_E)
     length = keys_of(head // heads, lengths, kv_len)
     stops = tl.minimum(rows + shift + 1, length)
@@ -73,7 +79,7 @@ def query_gradients(
         d_weights = product(incoming, load_tile(v, kv_head, key).T)
         weights = tl.exp2(scores * factor[:, None] - peak[:, None])
         total = product(weights * (d_weights - centre[:, None]), keys, total)
-    store_tile(dq, head, first_row, total * (share * scale)[:, None])
+    store_tile(dq, head, first_row, total * (scale / sums)[:, None])
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -84,14 +90,14 @@ def key_gradients(
     d_output: tl.tensor_descriptor,
     dk: tl.tensor_descriptor,
     dv: tl.tensor_descriptor,
-    row_terms: tl.tuple,
+    row_terms: tl.tensor_descriptor,
+    any_large: tl.tensor,
     lengths: tl.tensor | None,
     scale: float,
     heads: int,
     group: int,
     band: int,
     tiles: int,
-    padded_len: int,
     q_len: int,
     kv_len: int,
     shift: int,
@@ -101,7 +107,7 @@ def key_gradients(
 
     Rows past `q_len` need no mask, since their dO reads as zero.
     """
-    q, k, v = described(q), described(k), described(v)
+    q, k, v, row_terms = described(q), described(k), described(v), described(row_terms)
     d_output, dk, dv = described(d_output), described(dk), described(dv)
     ROWS: tl.constexpr = q.block_shape[1]
     KEYS: tl.constexpr = k.block_shape[1]
@@ -111,6 +117,7 @@ def key_gradients(
     positions = first_key + tl.arange(0, KEYS)
     keys, values = load_tile(k, kv_head, first_key), load_tile(v, kv_head, first_key)
     length = keys_of(kv_head * group // heads, lengths, kv_len)
+    has_large = tl.load(any_large) != 0
     first = tl.maximum(first_key - shift, 0) // ROWS
     last = tl.where(first_key < length, tl.maximum(tl.cdiv(q_len, ROWS), first), first)
 
@@ -119,16 +126,17 @@ def key_gradients(
     # One flat loop over the group's heads and their rows keeps the loads in flight between heads.
     head, row = kv_head * group, first * ROWS
     for _ in range((last - first) * group):
-        at = head.to(tl.int64) * padded_len + tl.multiple_of(row, ROWS) + tl.arange(0, ROWS)
         queries, incoming = load_tile(q, head, row), load_tile(d_output, head, row)
         # Huge scores must match the forward pass's to the last bit, and fp32's three products do not commute.
         scores = product(queries, keys.T).T if keys.dtype.is_fp32() else product(keys, queries.T)
         if MASKED and row + shift < first_key + KEYS - 1:
             scores = tl.where(tl.arange(0, ROWS)[None, :] >= (positions - shift - row)[:, None], scores, -float("inf"))
+        if has_large:  # Without the branch, the backward pass is up to 5% slower.
+            large = row_terms.load([head, 2, row]).reshape(1, ROWS)
+            scores = (scores * factor_for(large, scale * LOG2_E) - large) * (1 / (scale * LOG2_E))
         d_weights = product(values, incoming.T)
-        peak = tl.load(row_terms[0] + at)[None, :]
-        weights = tl.exp2(scores * factor_for(peak, scale * LOG2_E) - peak) * tl.load(row_terms[1] + at)[None, :]
-        d_scores = weights * (d_weights - tl.load(row_terms[2] + at)[None, :])
+        weights = tl.exp2(scores * (scale * LOG2_E) - row_terms.load([head, 0, row]).reshape(1, ROWS))
+        d_scores = weights * (d_weights - row_terms.load([head, 1, row]).reshape(1, ROWS))
         d_values = product(weights, incoming, d_values)
         d_keys = product(d_scores, queries, d_keys)
         wraps = row + ROWS == last * ROWS

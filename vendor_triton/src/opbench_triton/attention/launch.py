@@ -88,26 +88,31 @@ def backward(operands: Operands, output: Tensor, statistics: Tensor, incoming: T
     for_queries, for_keys = backward_tiles(width, q.itemsize)
     row_tiles, key_tiles = ceil_div(mask.q_len, for_queries.rows), ceil_div(mask.kv_len, for_keys.keys)
     dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
-    row_terms = statistics.new_empty((3, heads, row_tiles * for_queries.rows)).unbind()
+    row_terms = statistics.new_empty((1, heads, 3, row_tiles * for_queries.rows))
+    any_large = statistics.new_zeros(1)
 
     def arguments(tiles: Tiles, by_rows: dict[str, Tensor], by_keys: dict[str, Tensor]) -> dict[str, Any]:
         by_rows, by_keys = {"q": q, "d_output": incoming, **by_rows}, {"k": k, "v": v, **by_keys}
         return {
             **{name: _described(tensor, tiles.rows, width) for name, tensor in by_rows.items()},
             **{name: _described(tensor, tiles.keys, width) for name, tensor in by_keys.items()},
-            "row_terms": row_terms,
-            "padded_len": row_terms[0].shape[1],
+            "any_large": any_large,
             **_shared_arguments(operands, tiles),
         }
 
     query_gradients[(heads * row_tiles,)](
         statistics=statistics,
+        row_terms=row_terms,
+        padded_len=row_terms.shape[3],
         tiles=row_tiles,
         MASKED=_is_masked(mask, for_queries.keys),
         **arguments(for_queries, {"output": output, "dq": dq}, {}),
     )
     key_gradients[(k.shape[0] * k.shape[1] * key_tiles,)](
-        tiles=key_tiles, MASKED=mask.has_diagonal, **arguments(for_keys, {}, {"dk": dk, "dv": dv})
+        row_terms=_described(row_terms, 1, for_keys.rows),
+        tiles=key_tiles,
+        MASKED=mask.has_diagonal,
+        **arguments(for_keys, {}, {"dk": dk, "dv": dv}),
     )
     return dq, dk, dv
 

@@ -48,7 +48,8 @@ def build(case: Case) -> Callable[..., Tensor]:
 def compiled(kernel: Callable[..., Any], width: int, dtype: torch.dtype, *more: object) -> Any:
     """A compiled attention kernel, cached.
 
-    Every other size is an argument, so a sweep over lengths, heads and masks compiles at most twice.
+    `width` is that of the tiles in the forward pass, and of a head in the backward pass. Every other size is an
+    argument, so a sweep over lengths, heads and masks compiles at most twice.
     """
     constants = width, str(dtype).removeprefix("torch."), *more
     return compile_kernel(kernel, *constants, target={"kind": "cuda", "arch": "sm_90a"}, pass_configs=_PASSES)
