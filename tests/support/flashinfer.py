@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 from types import SimpleNamespace
 
 import torch
@@ -9,7 +10,9 @@ from torch.nn import functional
 
 from support.stand_ins import attention
 
-autotune = contextlib.nullcontext
+
+def autotune(*, tuning_buckets):
+    return contextlib.nullcontext()
 
 
 def _loaded(*tensors):
@@ -74,12 +77,28 @@ def fp8_blockscale_gemm_sm90(input, weight, input_scale=None, weight_scale=None)
 gemm = SimpleNamespace(fp8_blockscale_gemm_sm90=fp8_blockscale_gemm_sm90)
 
 
+class MissingJITCacheError(RuntimeError):
+    spec = SimpleNamespace(is_compiled=True)
+
+
+def _get_cutlass_fused_moe_module(backend):
+    assert (backend, os.environ.get("FLASHINFER_DISABLE_JIT")) == ("90", "1")
+    raise MissingJITCacheError
+
+
+jit = SimpleNamespace(MissingJITCacheError=MissingJITCacheError)
+fused_moe = SimpleNamespace(
+    core=SimpleNamespace(get_cutlass_fused_moe_module=_get_cutlass_fused_moe_module),
+    utils=SimpleNamespace(map_to_hybrid_bucket=min),
+)
+
+
 def cutlass_fused_moe(
     input, token_selected_experts, token_final_scales, fc1_expert_weights, fc2_expert_weights, output_dtype,
     quant_scales, *, output=None, tune_max_num_tokens=8192,
 ):  # fmt: skip
     assert (token_selected_experts.dtype, token_final_scales.dtype) == (torch.int32, torch.float32)
-    assert (output.dtype, len(input) <= tune_max_num_tokens) == (output_dtype, True)
+    assert output.dtype == output_dtype
     x, first, second = _loaded(input, fc1_expert_weights, fc2_expert_weights)
     linear, gate = torch.einsum("th,tkih->tki", x, first[token_selected_experts]).chunk(2, -1)
     hidden = functional.silu(gate) * linear

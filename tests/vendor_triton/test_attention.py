@@ -1,10 +1,15 @@
 """The attention kernels: interpreted, compiled without a device, and on a GPU."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from opbench import Unsupported
 from opbench.sdk import registry
+from support import extreme_attention
 from support.attention import (
     BSA,
     FA,
@@ -15,7 +20,7 @@ from support.attention import (
     case_of,
     sized,
 )
-from support.compiling import compiled_for, launches_for, resources
+from support.compiling import compiled_for, disassembled, launches_for, resources
 from support.memory_bound import run_interpreted
 
 BOTH_PASSES = [
@@ -50,6 +55,11 @@ def test_the_kernels_are_right_in_the_interpreter(monkeypatch, ops, mode):
         assert row.resolved_backend == (f"triton ({dtype} emulated)" if dtype.startswith("mx") else "triton")
 
 
+def test_extreme_inputs_in_the_interpreter():
+    command = [sys.executable, "-m", extreme_attention.__name__]
+    subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": ":".join(sys.path)}, check=True)
+
+
 def compile_case(arch, op, params, mode="fwd"):
     case = case_of(op, sized(1, 1, 1, 512, 2048, 128, **params), mode=mode)
     inputs = registry().op(op).inputs(case)
@@ -66,6 +76,8 @@ def test_both_passes_compile():
     assert [kernel.name for kernel in kernels] == ["attend", "query_gradients", "key_gradients"]
     assert all("wgmma" in kernel.asm["ptx"] for kernel in kernels)
     assert [resources(kernel)["STACK"] for kernel in kernels] == [0, 0, 0], "registers spill"
+    waits = [disassembled(kernel).count("WARPGROUP.DEPBAR") for kernel in kernels]
+    assert max(waits) < 8, "ptxas waits for each of a product's eight steps in turn"
 
 
 @pytest.mark.parametrize(("arch", "dtype", "operands"), [(80, "mxfp4", "bf16.bf16"), (90, "fp8", "e4m3.e4m3")])
@@ -94,6 +106,14 @@ def test_limits_are_stated(op, params, limit):
 @pytest.mark.parametrize("op", [FA, BSA])
 def test_the_presets_pass_on_a_gpu(op, preset, dtype):
     assert_preset_passes(op, "triton", preset, dtype, "fwd,bwd", ["multiple of 32", "compute capability"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+@pytest.mark.parametrize("sizes", [(2, 8, 2, 333, 333, 128), (2, 2, 1, 3, 1030, 128)], ids=["whole", "spans"])
+@pytest.mark.parametrize("extreme", extreme_attention.EXTREMES)
+def test_extreme_inputs(extreme, sizes, dtype):
+    extreme_attention.assert_right(extreme, "triton", "cuda", dtype=dtype, **sized(*sizes))
 
 
 @pytest.mark.gpu
