@@ -1,11 +1,12 @@
-"""Tries `torch.compile` on a model: whole if there is time for that, and else on its repeated blocks."""
+"""Tries `torch.compile` on a model: whole if that is safe and there is time, and else on its repeated blocks."""
 
 import time
 from collections.abc import Callable, Iterable
 
+from attrs import evolve
 from torch import nn
 
-from opbench.sdk import Account, log, run_step
+from opbench.sdk import Account, run_step
 from opbench_models.choices import CompiledBlocks
 from opbench_models.patterns.compiled import repeated_blocks, signatures_of
 from opbench_models.patterns.settings import is_replaced
@@ -14,7 +15,7 @@ from opbench_models.proof import Proof, Trial
 _MOST_CLASSES = 2
 _LEAST_SHARE = 0.1
 _LEAST_SECONDS, _SECONDS_A_MODULE = 35, 0.25
-"""About what compiling one pass takes."""
+"""About what compiling takes: at least, and for each pass of each module within."""
 
 
 def compiled_trials(
@@ -26,12 +27,13 @@ def compiled_trials(
     differentiated = any(share.mode == "bwd" for share in account.shares)
 
     def tried(name: str, calls: dict[str, set[str]]) -> list[Trial]:
-        modules = len([*model.get_submodule(min(calls)).modules()])
-        if time.monotonic() + max(_LEAST_SECONDS, _SECONDS_A_MODULE * modules * (1 + differentiated)) > deadline:
-            log.warning("no time was left to try torch.compile on {name}; ask for `compile`", name=name)
-            return []
         signatures = {path: tuple(sorted(each)) for path, each in calls.items()}
-        return proof.best_of_each([[CompiledBlocks(name=name, signatures=signatures, differentiated=differentiated)]])
+        choice = CompiledBlocks(name=name, signatures=signatures, differentiated=differentiated)
+        modules = max(len([*model.get_submodule(path).modules()]) for path in calls)
+        if time.monotonic() + max(_LEAST_SECONDS, _SECONDS_A_MODULE * modules * (1 + differentiated)) > deadline:
+            proof.left_out.append(evolve(choice.swap, reason="no time was left to compile it; ask for `compile`"))
+            return []
+        return proof.best_of_each([[choice]])
 
     if own and None not in own and not is_replaced(model) and (whole := tried(type(model).__name__, {"": own})):
         return whole

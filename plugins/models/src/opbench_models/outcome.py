@@ -15,6 +15,7 @@ Outcome = dict[str, Tensor]
 """Samples of a step's tensors, by names that read well in a message."""
 
 _MOST_VALUES = 2**18
+_DEEPEST = 3
 _NOISY_RUNS = 2
 _NOISE_UNITS = 12
 """The usual rule allows a quarter of a unit overall, so this allows three times the original's own noise."""
@@ -45,7 +46,7 @@ class Original:
             first_inputs.remove()
 
         def note_output(_: nn.Module, _args: Any, output: Any) -> None:
-            found.update(_samples({"output": output}, "the model's "))
+            found.update(_samples({"output": output}, "the model's ", look_inside=True))
             first_output.remove()
 
         def note_gradient(name: str, weight: Tensor) -> None:
@@ -75,6 +76,9 @@ class Original:
         """Holds the outcome of a changed model against this one, by the usual rule."""
         if lacking := [name for name in self._expected if name not in other]:
             return Check(passed=False, output=lacking[0], reason=f"{lacking[0]} is missing")
+        # An optimizer passes over a weight without a gradient, but decays one whose gradient is zero.
+        if added := [name for name in other if name.startswith(_GRADIENT) and name not in self._truth]:
+            return Check(passed=False, output=added[0], reason=f"{added[0]} exists, though the model gives none")
         return merge_checks(check_close(other[name], truth, name=name) for name, truth in self._expected.items())
 
     @functools.cached_property
@@ -100,23 +104,23 @@ class Original:
 def _samples(tree: Mapping[str, Any], prefix: str, *, look_inside: bool = False) -> Outcome:
     """Evenly spread values of each tensor, so that several outcomes of a large model fit beside it."""
     found = {}
-    for name, tensor in _tensors(tree, "", 3 * look_inside):
+    for name, tensor in tensors_within(tree, depth=_DEEPEST * look_inside):
         if tensor.numel() and not tensor.is_nested:
             flat = tensor.detach().to_dense().flatten()
             stride = 1 if len(flat) <= _MOST_VALUES else len(flat) // _MOST_VALUES | 1  # Odd, to reach all columns.
             found[prefix + name] = flat[::stride].clone()
-            if look_inside:
+            if prefix == _INPUT:
                 found[f"{prefix}{name}.shape"] = torch.tensor([tensor.ndim, *tensor.shape])
     return found
 
 
-def _tensors(tree: Any, name: str, depth: int) -> Iterator[tuple[str, Tensor]]:
-    """With a depth, those that objects hold too, as a cache of keys and values does."""
+def tensors_within(tree: Any, name: str = "", depth: int = _DEEPEST) -> Iterator[tuple[str, Tensor]]:
+    """The tensors in a tree, by name. With a depth, those that objects hold too, as a cache of keys and values does."""
     for path, leaf in leaves(tree, name):
         if isinstance(leaf, Tensor):
             yield path, leaf
         elif depth and hasattr(leaf, "__dict__") and not callable(leaf):
-            yield from _tensors(vars(leaf), path, depth - 1)
+            yield from tensors_within(vars(leaf), path, depth - 1)
 
 
 def _require_repeated(first: Outcome, second: Outcome) -> None:
