@@ -13,6 +13,7 @@ from attrs import evolve
 from opbench.engine.ahead import WorkAhead
 from opbench.engine.batches import Batch, batches_of
 from opbench.engine.device_runner import DeviceRunner
+from opbench.engine.judge_team import JudgeTeam
 from opbench.engine.rounds import run_rounds
 from opbench.engine.worker_client import WorkerProcess
 from opbench.errors import OpbenchError
@@ -30,7 +31,7 @@ class DevicePool:
     """The runners of this machine's devices. Between calls they keep their workers, but not their locks."""
 
     def __init__(self) -> None:
-        self._idle: dict[tuple[str, str], DeviceRunner] = {}
+        self._idle: dict[tuple[str, str], JudgeTeam] = {}
         self._keeps_helpers = False
         self._early: WorkerProcess | None = None
 
@@ -100,8 +101,8 @@ class DevicePool:
             self._early.close()
         self._early = None
 
-    def _new_runner(self, platform: str, device_id: str, *, spawn: bool) -> DeviceRunner:
-        runner, early, self._early = DeviceRunner(platform, device_id, spawn=spawn), self._early, None
+    def _new_runner(self, platform: str, device_id: str, *, spawn: bool) -> JudgeTeam:
+        runner, early, self._early = JudgeTeam(platform, device_id, spawn=spawn), self._early, None
         if early:
             with contextlib.suppress(OpbenchError):
                 early.answer_to("call")
@@ -111,13 +112,14 @@ class DevicePool:
         return runner
 
 
-def _close(runner: DeviceRunner) -> None:
+def _close(runner: JudgeTeam) -> None:
     runner.dismiss_helpers()
+    runner.dismiss_partners()
     runner.close()
 
 
 def _drive(
-    runner: DeviceRunner,
+    runner: JudgeTeam,
     jobs: list[Job],
     queues: list[deque[Batch]],
     events: queue.SimpleQueue[Event | BaseException | None],
@@ -137,6 +139,7 @@ def _drive(
                         events.put(rows)
             runner.release()
     except BaseException as error:
+        runner.dismiss_partners()
         runner.close()
         events.put(error)
     finally:

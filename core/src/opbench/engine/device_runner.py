@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +73,10 @@ class DeviceRunner:
         self.keeps_helpers = False
         """True while its helpers should wait for the next run, and not end."""
         self.idle_helpers: list[DeviceRunner] = []
+        self.make_room: Callable[[], bool] = lambda: False
+        """Has the device's other workers free their memory, and says whether there are any."""
+        self.was_killed = False
+        """True once a worker has been killed from outside, and its head start on sealed jobs is lost."""
         self._used = self._stopped = False
         self._lock = threading.Lock()
 
@@ -157,18 +161,24 @@ class DeviceRunner:
         outcomes = self.hazard_outcomes.pop(series_key(job), {})
         return row, {} if self._is_doubtful else outcomes
 
-    def precompile(self, jobs: Sequence[Job]) -> None:
-        """Gives sealed jobs a head start. A failure here is nobody's, since `run` then does the same work alone."""
+    def precompile(self, jobs: Sequence[Job], members: int = 1) -> None:
+        """Gives sealed jobs a head start. A failure here is nobody's, since `run` then does the same work alone.
+
+        `members` is how many workers are doing so on the device.
+        """
+        self.was_killed = False
         if not (sealed := [job for job in jobs if job.settings.sealed and not job.unsupported]):
             return
         worker, self._used = self._ready(), True
         limit = max(job.settings.timeout for job in sealed) + _REFERENCE_GRACE_SECONDS
-        with contextlib.suppress(Died, TimeoutError):
-            worker.send(request="precompile", jobs=sealed, folder=self._folder)
+        try:
+            worker.send(request="precompile", jobs=sealed, folder=self._folder, members=members)
             while "running" in (message := worker.receive(limit)):
                 pass
             if "answer" in message:
                 return
+        except (Died, TimeoutError) as error:
+            self.was_killed = isinstance(error, Died) and error.was_killed
         self.close()
 
     def probe(self, job: Job, probe: Probe) -> Result:
@@ -189,7 +199,7 @@ class DeviceRunner:
             except _WorkerLost as lost:
                 self.close()
                 if lost.was_killed and forgives_a_kill:
-                    forgives_a_kill = False
+                    forgives_a_kill, self.was_killed = False, True
                     continue
                 left = [index for index in pending if index not in rows]
                 if self._learn_of_hazard(
@@ -304,6 +314,8 @@ class DeviceRunner:
             elif "claim" in message and self._share:
                 self._share.grant(self, from_data(message["claim"], Claim))
                 worker.send(granted=True)
+            elif "needs_room" in message:
+                worker.send(is_freed=self.make_room())
             elif "outcome" in message:
                 self._keep_outcome(jobs[pending[message["outcome_of"]]], message["key"], message["outcome"])
             elif "ended" in message:

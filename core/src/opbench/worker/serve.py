@@ -57,14 +57,14 @@ class Requests:
     """What a worker can be asked: a public method for each request, with JSON values as its arguments.
 
     `send` takes the messages that come before an answer: whose code is `running`, and the row of a job that `ended`.
-    `receive` waits for the parent to grant a `claim`.
+    `receive` waits for the parent to grant a `claim`, or to make room.
     """
 
     _state: WorkerState
     _sealed: SealedRunner
     _is_helper: bool
 
-    def __init__(self, send: Callable[..., None], receive: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, send: Callable[..., None], receive: Callable[[], dict[str, Any]] = dict) -> None:
         self._send, self._receive = send, receive
 
     def catalogue(self, sources: list[Any]) -> Catalogue:
@@ -95,7 +95,7 @@ class Requests:
         """Chooses the device for the requests below. With a `probe`, jobs make just the call that it watches."""
         active = _activate_helper(platform, device) if is_helper else discovery.activate(platform, device)
         self._state = WorkerState(active, self._send, Claims(active, self._claim), probe and from_data(probe, Probe))
-        self._sealed, self._is_helper = SealedRunner(self._state), is_helper
+        self._sealed, self._is_helper = SealedRunner(self._state, self._ask_for_room), is_helper
 
     def environment(self) -> Environment:
         """The device and the software around it."""
@@ -125,9 +125,9 @@ class Requests:
         """Compiles one job's backend, and tries its hazards, while other workers are on the device."""
         prepare(from_data(jobs[0], Job), self._state, part, is_whole=is_whole, is_helper=self._is_helper)
 
-    def precompile(self, jobs: list[Any], folder: str | None) -> None:
-        """Does the untimed part of sealed jobs, side by side."""
-        precompile(self._sealed, from_data(jobs, list[Job]), Path(folder) if folder else None)
+    def precompile(self, jobs: list[Any], folder: str | None, members: int) -> None:
+        """Does the untimed part of sealed jobs, side by side, as one of so many workers on the device."""
+        precompile(self._sealed, from_data(jobs, list[Job]), Path(folder) if folder else None, members)
 
     def run(self, jobs: list[Any], folder: str | None) -> None:
         """Runs the jobs of one case, and sends each one's row."""
@@ -136,6 +136,10 @@ class Requests:
             self._sealed.run(group, path)
         else:
             run_locally(group, self._state, path)
+
+    def make_room(self) -> None:
+        """Frees what waiting sealed jobs hold, for another worker that lacks memory."""
+        self._sealed.make_room()
 
     def release(self) -> None:
         """Frees what finished jobs left, since the device may now go to another program."""
@@ -148,6 +152,10 @@ class Requests:
     def _claim(self, claim: Claim) -> None:
         self._send(claim=claim)
         self._receive()
+
+    def _ask_for_room(self) -> bool:
+        self._send(needs_room=True)
+        return bool(self._receive().get("is_freed"))
 
     def _hazard_key(self, job: Job) -> str | None:
         try:

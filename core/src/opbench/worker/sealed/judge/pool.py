@@ -64,8 +64,12 @@ class ProcessPool:
         """How many processes may be kept, besides the trusted one."""
         self.lanes = min(_MOST_LANES, self.room // 2) if platform.asynchronous else 0
         """How many processes a lone candidate may have, and so how many may be spare."""
+        self.members = 1
+        """How many workers are using the device now."""
+        self.is_hasty = False
+        """True while implementations work side by side. One that seems to hang is then soon left for later."""
         self.shortages: Counter[Owner | None] = Counter()
-        """How many calls of each owner have run out of memory."""
+        """How many calls of each owner have run out of memory, or how many of its processes were ended in haste."""
         self.lost: dict[Owner | None, Result] = {}
         """The candidates of these ops that have crashed or timed out, each with that row."""
 
@@ -126,6 +130,7 @@ class ProcessPool:
 
     def give_back(self, owner: Owner | None, process: SealedProcess, *, unfit: bool) -> None:
         """Keeps a process for its owner's next job, if it is fit for one."""
+        self.shortages[owner] += self.is_hasty and process.has_hung
         if unfit or self._probe:
             process.close()
         process.rest()
@@ -141,7 +146,7 @@ class ProcessPool:
     @contextlib.contextmanager
     def memory(self, size: int) -> Iterator[None]:
         """Keeps processes that work side by side from making more calls of gigabytes at once than the device holds."""
-        most = _SHARE_FOR_LARGE_CALLS * (self._platform.device.memory_bytes or 0)
+        most = _SHARE_FOR_LARGE_CALLS * (self._platform.device.memory_bytes or 0) / self.members
         with self._unlocked(), self._memory_freed:
             self._memory_freed.wait_for(lambda: not self._claimed_bytes or self._claimed_bytes + size <= most)
             self._claimed_bytes += size

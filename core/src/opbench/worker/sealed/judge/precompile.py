@@ -4,6 +4,7 @@ A lone candidate's jobs are shared among several processes, its lanes. Nothing i
 afterwards as usual, so whatever is left undone here is done then.
 """
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -31,10 +32,10 @@ _UNDISTURBED_SHARE = 0.9
 
 
 class ActiveCandidates:
-    """The implementations that are not yet through their jobs."""
+    """The implementations that are not yet through their jobs. Without `knows_all`, other workers have more."""
 
-    def __init__(self, owners: Iterable[Owner | None]) -> None:
-        self._present, self._last_left = set(owners), time.monotonic()
+    def __init__(self, owners: Iterable[Owner | None], *, knows_all: bool = True) -> None:
+        self._present, self._last_left, self._knows_all = set(owners), time.monotonic(), knows_all
 
     def leave(self, owner: Owner | None) -> None:
         """Notes that one, or one of its lanes, is through."""
@@ -44,19 +45,23 @@ class ActiveCandidates:
 
     def has_left_one_alone(self, seconds: float) -> bool:
         """Whether only one has been active for so long."""
-        return len(set(map(_implementation, self._present))) == 1 and time.monotonic() - self._last_left >= seconds
+        is_alone = self._knows_all and len(set(map(_implementation, self._present))) == 1
+        return is_alone and time.monotonic() - self._last_left >= seconds
 
 
 def _implementation(owner: Owner | None) -> Owner | None:
     return owner and owner._replace(lane=0)
 
 
-def precompile(runner: SealedRunner, jobs: Sequence[Job], folder: Path | None) -> None:
-    """Has a thread for each process take it through its jobs, in order, as far as they need no clock."""
+def precompile(runner: SealedRunner, jobs: Sequence[Job], folder: Path | None, members: int = 1) -> None:
+    """Has a thread for each process take it through its jobs, in order, as far as they need no clock.
+
+    `members` is how many workers are doing so on the device.
+    """
     pool, platform = runner.pool, runner.platform
-    cores = max(usable_cores() - _RESERVED_CORES, _FEWEST_TOGETHER)
+    cores = max(math.ceil((usable_cores() - _RESERVED_CORES) / members), _FEWEST_TOGETHER)
     untrusted = [job for job in jobs if not job.trusted]
-    is_lone = pool.lanes > 0 and len(set(map(owner_of, untrusted))) == 1
+    is_lone = members == 1 and pool.lanes > 0 and len(set(map(owner_of, untrusted))) == 1
     # Unconfined, they would share the user's own caches.
     has_lanes = is_lone and is_confined(untrusted[0])
     lane_of = _lanes_by_dtype(untrusted, min(cores, pool.lanes)) if has_lanes else {}
@@ -64,14 +69,16 @@ def precompile(runner: SealedRunner, jobs: Sequence[Job], folder: Path | None) -
     for job in jobs:
         jobs_of[owner_of(job, lane_of.get(job.case.get("dtype"), 0))].append(job)
     width = min(cores, pool.room, len(jobs_of.keys() - {None}))
-    if width < _FEWEST_TOGETHER and not is_lone:
+    is_worthwhile = width >= _FEWEST_TOGETHER or members > 1
+    if not (is_worthwhile or is_lone):
         return
     with pool.lock:
         pool.turn_to({job.op for job in jobs})
         wants_spares = is_lone and pool.use_spares(untrusted[0], width)
-        shortages_before, active = shortages(platform), ActiveCandidates(jobs_of)
-    if width < _FEWEST_TOGETHER and not wants_spares:
+        shortages_before, active = shortages(platform), ActiveCandidates(jobs_of, knows_all=members == 1)
+    if not (is_worthwhile or wants_spares):
         return
+    pool.members, pool.is_hasty = members, not is_lone
 
     def take_through(owner: Owner | None) -> None:
         own, lane = jobs_of[owner], owner.lane if owner else 0
@@ -102,6 +109,7 @@ def precompile(runner: SealedRunner, jobs: Sequence[Job], folder: Path | None) -
                 pool.start_spares(width)
         list(working)
     with pool.lock:
+        pool.members, pool.is_hasty = 1, False
         pool.await_quiet()
         platform.release_memory()
 

@@ -100,7 +100,7 @@ class SealedProcess:
         self._pid: int | None = None
         self._buffer: shared_buffer.SharedBuffer | None = None
         self._timeout = self._seconds_left = 0.0
-        self.closed = self.crosses_host = False
+        self.closed = self.crosses_host = self.has_hung = False
         self.has_read_a_clock = False
         """True once its code has timed something, as an autotuner does."""
 
@@ -244,6 +244,7 @@ class SealedProcess:
                         "timeout", f"no result after {self._timeout:g} s; `timeout` sets the limit"
                     ) from None
                 if deadline.found_hang:
+                    self.has_hung = True
                     reason = (
                         f"the code hung for {hang_timeout:g} s{self._progress.place}; `hang_timeout` sets the limit"
                     )

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
 from attrs import evolve
@@ -15,7 +15,7 @@ from opbench.worker.job.case_runner import CaseRunner, Step
 from opbench.worker.job.failures import shortages
 from opbench.worker.job.job_state import JobContext, WorkerState
 from opbench.worker.job.steps import steps_for
-from opbench.worker.sealed.judge.pool import ProcessPool, is_confined, owner_of
+from opbench.worker.sealed.judge.pool import Owner, ProcessPool, is_confined, owner_of
 from opbench.worker.sealed.judge.sealed_function import confining
 from opbench.worker.sealed.judge.sealed_target import SealedTarget
 from opbench.worker.sealed.judge.secret_inputs import SecretInputs
@@ -25,9 +25,11 @@ class SealedRunner:
     """A worker's sealed jobs: their processes, and what `precompile` learnt of them before their turn.
 
     No job is ever announced to the parent, since the worker keeps each process's deadline itself and outlives it.
+    `ask_for_room` has the device's other workers free their memory, and says whether there are any.
     """
 
-    def __init__(self, worker: WorkerState) -> None:
+    def __init__(self, worker: WorkerState, ask_for_room: Callable[[], bool] = lambda: False) -> None:
+        self._ask_for_room = ask_for_room
         self.platform, self._worker, self._steps = worker.platform, worker, steps_for(worker.probe)
         self.pool = ProcessPool(worker.platform, worker.probe)
         self.finished: dict[Hashable, Result] = {}
@@ -70,16 +72,25 @@ class SealedRunner:
         with self.pool.lock:
             self.pool.turn_to(())
 
+    def make_room(self) -> None:
+        """Closes the processes that wait for their turn. What is known of their jobs stays."""
+        with self.pool.lock:
+            self.pool.dismiss_all_but(None)
+        self.platform.release_memory()
+
+    def _dismiss_others(self, owner: Owner | None) -> bool:
+        return self.pool.dismiss_all_but(owner) | self._ask_for_room()
+
     def _run_alone(self, job: Job, folder: Path | None) -> Result:
         owner, shortages_before = owner_of(job), shortages(self.platform)
         row = self.run_steps(job, folder, self._steps)
         lacked_memory = row.status == "oom" or shortages(self.platform) > shortages_before
         if row.reason_code in ("killed", "judge_failed"):  # Others may have taken its memory, even while it was idle.
-            self.pool.dismiss_all_but(owner)
+            self._dismiss_others(owner)
             self.pool.lost.pop(owner, None)
             self.forget_hazards(job)
             row = self.run_steps(job, folder, self._steps)
-        elif lacked_memory and self.pool.dismiss_all_but(owner):
+        elif lacked_memory and self._dismiss_others(owner):
             self.forget_hazards(job)
             row = self.run_steps(job, folder, self._steps)
         self.pool.dismiss_if_crowded(owner)

@@ -31,6 +31,8 @@ from opbench.worker.sealed.protocol.tensor_codec import CannotCross, Packed
 from opbench.worker.timing.sampler import Series
 
 _CALLS_AT_AN_ADDRESS = 3
+_HASTY_SHARE = 0.3
+"""Of `hang_timeout`. A hung kernel slows its neighbours, and only a hang that is waited out alone counts."""
 
 
 class SealedTarget(Target):
@@ -85,8 +87,9 @@ class SealedTarget(Target):
         self._process.make_room()
 
     def renew_timeout(self) -> None:
-        is_watched = not (self._job.trusted or self._context.worker.probe)
-        self._process.wake(self._settings.timeout, self._settings.hang_timeout if is_watched else None)
+        hang_timeout = None if self._job.trusted or self._context.worker.probe else self._settings.hang_timeout
+        share = _HASTY_SHARE if self._pool.is_hasty else 1
+        self._process.wake(self._settings.timeout, hang_timeout and share * hang_timeout)
 
     def start_timer(self) -> None:
         """Has the process do now what its first timed call would wait for."""

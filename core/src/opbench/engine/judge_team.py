@@ -1,0 +1,134 @@
+"""Several workers for one device's sealed jobs, since one interpreter cannot keep up with many candidates."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from attrs import evolve
+
+from opbench.engine.device_runner import DeviceRunner
+from opbench.errors import OpbenchError
+from opbench.model.identity import backend_key, grouped, job_key
+from opbench.model.job import Job
+from opbench.model.result import Result
+from opbench.processes.tools import usable_cores
+
+_MOST_MEMBERS = 4
+_CORES_A_MEMBER = 4
+_BYTES_A_MEMBER = 24 * 2**30
+"""Each may be trying a hazard that takes about this much."""
+_FEWEST_CANDIDATES_A_MEMBER = 2
+
+
+class JudgeTeam(DeviceRunner):
+    """A device's runner, with partners who each judge a share of its sealed implementations.
+
+    The members do their untimed work side by side. Then they take turns, so whoever times has the device alone.
+    """
+
+    def __init__(self, platform: str, device_id: str, *, spawn: bool = False) -> None:
+        super().__init__(platform, device_id, spawn=spawn)
+        self._new_partner = functools.partial(DeviceRunner, platform, device_id, spawn=spawn)
+        self._partners: list[DeviceRunner] = []
+        self._member_of: dict[Hashable, DeviceRunner] = {}
+        """By `_implementation`."""
+        self._to_retry: dict[DeviceRunner, dict[Hashable, Job]] = {}
+        """The jobs that each member has yet to run, until it has had a second head start on them."""
+        self.make_room = functools.partial(self._make_room_for, self)
+
+    def begin(self, jobs: Sequence[Job], folder: Path | None) -> None:
+        super().begin(jobs, folder)
+        self._run, self._member_of, self._to_retry = (jobs, folder), {}, {}
+        if not any(job.settings.sealed for job in jobs):
+            self.dismiss_partners()
+        for partner in self._partners:
+            partner.begin(jobs, folder)
+
+    def precompile(self, jobs: Sequence[Job], members: int = 1) -> None:
+        sealed = [job for job in jobs if job.settings.sealed and not job.unsupported]
+        implementations = grouped(sealed, _implementation)
+        shares: dict[DeviceRunner, list[Job]] = {member: [] for member in self._members(sealed)}
+        self._member_of = {}
+        for key, own in sorted(implementations.items(), key=lambda pair: (pair[1][0].trusted, -len(pair[1]))):
+            self._member_of[key] = member = min(shares, key=lambda member: len(shares[member]))
+            shares[member] += own
+        shares = grouped(sealed, self._member)
+        self._to_retry = {member: {job_key(job): job for job in own} for member, own in shares.items()}
+
+        def head_start(member: DeviceRunner) -> None:
+            try:
+                DeviceRunner.precompile(member, shares[member], len(shares))
+            except OpbenchError:  # A device may admit no further process.
+                if member is self:
+                    raise
+                member.close()
+                self._member_of |= dict.fromkeys(map(_implementation, shares[member]), self)
+
+        _side_by_side(head_start, list(shares))
+
+    def run(self, jobs: Sequence[Job]) -> list[Result]:
+        for member in [member for member in self._to_retry if member.was_killed]:
+            DeviceRunner.precompile(member, list(self._to_retry.pop(member).values()))
+        rows: dict[int, Result] = {}
+        floor_binds = True
+        baselines_first = sorted(range(len(jobs)), key=lambda index: not jobs[index].trusted)
+        shares = grouped(baselines_first, lambda index: self._member(jobs[index]))
+        for member, places in shares.items():
+            own = [jobs[index] if floor_binds else evolve(jobs[index], floor_binds=False) for index in sorted(places)]
+            for job in own:
+                self._to_retry.get(member, {}).pop(job_key(job), None)
+            rows |= zip(sorted(places), DeviceRunner.run(member, own), strict=True)
+            floor_binds &= not any(jobs[index].trusted and rows[index].floor_us == 0 for index in places)
+        return [rows[index] for index in range(len(jobs))]
+
+    def renew(self) -> None:
+        for member in (self, *self._partners):
+            DeviceRunner.renew(member)
+
+    def release(self) -> None:
+        _side_by_side(DeviceRunner.release, [self, *self._partners])
+
+    def stop(self) -> None:
+        for member in (self, *self._partners):
+            DeviceRunner.stop(member)
+
+    def dismiss_partners(self) -> None:
+        """Ends their workers."""
+        for partner in self._partners:
+            partner.close()
+
+    def _member(self, job: Job) -> DeviceRunner:
+        return self._member_of.get(_implementation(job), self)
+
+    def _members(self, sealed: Sequence[Job]) -> list[DeviceRunner]:
+        """As many as these jobs keep busy, and as the cores and the device's memory allow."""
+        candidates = len({_implementation(job) for job in sealed if not job.trusted})
+        size = min(_MOST_MEMBERS, candidates // _FEWEST_CANDIDATES_A_MEMBER, usable_cores() // _CORES_A_MEMBER)
+        if size > 1:
+            size = min(size, (self.environment().device.memory_bytes or 0) // _BYTES_A_MEMBER)
+        while len(self._partners) < size - 1:
+            self._partners.append(partner := self._new_partner())
+            partner.make_room = functools.partial(self._make_room_for, partner)
+            partner.begin(*self._run)
+            if self._stopped:
+                partner.stop()
+        return [self, *self._partners][: max(size, 1)]
+
+    def _make_room_for(self, asking: DeviceRunner) -> bool:
+        others = [member for member in (self, *self._partners) if member is not asking and member.is_started]
+        for member in others:
+            with contextlib.suppress(OpbenchError):
+                member.ask("make_room")
+        return bool(others)
+
+
+def _implementation(job: Job) -> Hashable:
+    """An op's baselines count as one, since they must run before all others of their case."""
+    return job.op, None if job.trusted else backend_key(job)
+
+
+def _side_by_side(function: Callable[[DeviceRunner], None], members: Sequence[DeviceRunner]) -> None:
+    with ThreadPoolExecutor(max(len(members), 1)) as threads:
+        list(threads.map(function, members))
