@@ -97,6 +97,22 @@ def test_each_source_gets_its_own_verdict_and_feedback(judge):
     assert not [each for each in verdicts.values() if names_held_out_size(each.feedback) or "/" in each.feedback]
 
 
+def test_a_kernel_meets_no_held_out_case_until_the_shown_ones_are_over(judge):
+    telltale = """
+        import os, pathlib
+
+        def square(x):
+            sizes = pathlib.Path(os.environ["TRITON_HOME"], "sizes")
+            if len(x) != 64:
+                sizes.write_text(str(len(x)))
+            elif sizes.exists():
+                raise ValueError(sizes.read_text())
+            return torch.from_numpy(x.numpy() ** 2)
+    """
+    futures = [judge.submit("toy::square", textwrap.dedent(telltale) + "#" * number) for number in range(3)]
+    assert [future.result().reason for future in futures] == [None] * 3
+
+
 def test_baselines_and_verdicts_are_reused_and_outlast_a_restart(judge, options):
     first, other = [judge.grade("toy::halve", source) for source in (HALVE, f"{HALVE}\n")]
     broken = judge.grade("toy::halve", "(")

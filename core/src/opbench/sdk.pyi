@@ -15,6 +15,7 @@ from .cli.inspection import inspection_options as inspection_options, print_rows
 from .cli.key_flags import KeyFlagCommand as KeyFlagCommand
 from .cli.options import json_option as json_option, unconfined_option as unconfined_option
 from .cli.streams import echo as echo
+from .engine.batches import HELD_OUT as HELD_OUT
 from .engine.code_hashes import CodeHashes as CodeHashes
 from .engine.engine import (
     ask_worker as ask_worker,

@@ -3,10 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from opbench.model.identity import backend_key
+from opbench.model.identity import backend_key, grouped
 from opbench.model.job import Job
 
 Batch = list[Sequence[Job]]
+
+HELD_OUT = "held-out"
+"""The `label` of the cases that code meets only after its op's others, so that no row of those can tell of them."""
 
 _MOST_GROUPS = 32
 """More would hold finished work back for longer."""
@@ -16,6 +19,9 @@ _MOST_SEALED_IMPLEMENTATIONS = 14
 
 def batches_of(groups: Sequence[Sequence[Job]]) -> Iterator[Batch]:
     """The groups in batches, in order. All are for the same devices, and each device gets some of a small sweep."""
+    if any(map(_is_held_out, groups)):
+        of_ops = grouped(groups, lambda group: group[0].op).values()
+        groups = [group for theirs in of_ops for group in sorted(theirs, key=_is_held_out)]
     share = math.ceil(len(groups) / len(groups[0][0].device_ids))
     batch: Batch = []
     present: set[object] = set()
@@ -28,6 +34,15 @@ def batches_of(groups: Sequence[Sequence[Job]]) -> Iterator[Batch]:
         batch.append(group)
         present |= arriving
     yield batch
+
+
+def stages_of(batch: Batch) -> list[Batch]:
+    """The parts of a batch that must not overlap: its shown groups, then its held-out ones."""
+    return [stage for _, stage in sorted(grouped(batch, _is_held_out).items())]
+
+
+def _is_held_out(group: Sequence[Job]) -> bool:
+    return group[0].label == HELD_OUT
 
 
 def _may_join(batch: Batch, job: Job, *, is_crowded: bool) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from attrs import evolve
 
 from opbench.engine.ahead import WorkAhead
-from opbench.engine.batches import Batch, batches_of
+from opbench.engine.batches import Batch, batches_of, stages_of
 from opbench.engine.device_runner import DeviceRunner
 from opbench.engine.judge_team import JudgeTeam
 from opbench.engine.rounds import run_rounds
@@ -135,8 +135,9 @@ def _drive(
             ahead.do_once(runner, jobs)
             for batches in queues:
                 while batch := _take(batches):
-                    for rows in run_rounds(runner, batch):
-                        events.put(rows)
+                    for stage in stages_of(batch):
+                        for rows in run_rounds(runner, stage):
+                            events.put(rows)
             runner.release()
     except BaseException as error:
         runner.dismiss_partners()

@@ -48,12 +48,7 @@ class JudgeTeam(DeviceRunner):
 
     def precompile(self, jobs: Sequence[Job], members: int = 1) -> None:
         sealed = [job for job in jobs if job.settings.sealed and not job.unsupported]
-        implementations = grouped(sealed, _implementation)
-        shares: dict[DeviceRunner, list[Job]] = {member: [] for member in self._members(sealed)}
-        self._member_of = {}
-        for key, own in sorted(implementations.items(), key=lambda pair: (pair[1][0].trusted, -len(pair[1]))):
-            self._member_of[key] = member = min(shares, key=lambda member: len(shares[member]))
-            shares[member] += own
+        self._share_out(sealed)
         shares = grouped(sealed, self._member)
         self._to_retry = {member: {job_key(job): job for job in own} for member, own in shares.items()}
 
@@ -98,6 +93,14 @@ class JudgeTeam(DeviceRunner):
         """Ends their workers."""
         for partner in self._partners:
             partner.close()
+
+    def _share_out(self, sealed: Sequence[Job]) -> None:
+        """An implementation stays with its member, who has its process and knows its hazards' outcomes."""
+        new = [job for job in sealed if _implementation(job) not in self._member_of]
+        loads = dict.fromkeys(self._members(new), 0)
+        for own in sorted(grouped(new, _implementation).values(), key=lambda own: (own[0].trusted, -len(own))):
+            self._member_of[_implementation(own[0])] = member = min(loads, key=loads.__getitem__)
+            loads[member] += len(own)
 
     def _member(self, job: Job) -> DeviceRunner:
         return self._member_of.get(_implementation(job), self)

@@ -11,7 +11,7 @@ FORMAT = 1
 PROTOCOL = "opbench-sealed-2"
 """Its number goes up whenever a change in the checks can change a verdict."""
 MANIFEST_FILE = "evaluation.json"
-HELD_OUT = "held-out"
+HELD_OUT = sdk.HELD_OUT
 """The `label` of the rows that feedback never shows."""
 BACKEND = "candidate"
 SELDOM_SET = {"seldom_set": True}

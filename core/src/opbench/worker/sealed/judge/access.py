@@ -24,6 +24,7 @@ from opbench.worker.sealed.protocol.confinement import Confinement
 
 PATHS_VARIABLE = "OPBENCH_SEALED_PATHS"
 NAMES_VARIABLE = "OPBENCH_SEALED_VARIABLES"
+INDUCTOR_FOLDER = "torchinductor"
 
 _PRELOAD = "opbench.worker.sealed.candidate.start:preload"
 _SEARCH_PATHS = ("LD_LIBRARY_PATH", "LD_PRELOAD", "LIBRARY_PATH", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
@@ -124,6 +125,7 @@ def private_variables(scratch: Path, home: Path) -> dict[str, str]:
     return dict.fromkeys(("HOME", "TMPDIR"), str(home)) | {
         "TRITON_HOME": str(scratch),
         "PYTHONUSERBASE": site.getuserbase(),
+        "TORCHINDUCTOR_CACHE_DIR": str(home / INDUCTOR_FOLDER),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # A pool of processes needs semaphores in /dev/shm.
     }
 

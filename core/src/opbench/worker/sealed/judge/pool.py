@@ -1,6 +1,7 @@
 """A worker's sealed processes. They are kept from case to case, since a start costs more than judging a small case."""
 
 import contextlib
+import shutil
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
@@ -13,7 +14,7 @@ from opbench.model.identity import backend_key
 from opbench.model.job import Job, Probe
 from opbench.model.result import Result
 from opbench.processes.scratch import Scratch
-from opbench.worker.sealed.judge.access import OwnCode, own_code
+from opbench.worker.sealed.judge.access import INDUCTOR_FOLDER, OwnCode, own_code
 from opbench.worker.sealed.judge.process import SealedProcess
 from opbench.worker.sealed.judge.spares import Spares, only_file
 
@@ -157,9 +158,12 @@ class ProcessPool:
                 self._claimed_bytes -= size
                 self._memory_freed.notify_all()
 
-    def has_tuned(self, owner: Owner) -> bool:
-        """Whether the owner's code has timed anything in its present process."""
-        return owner in self._kept and self._kept[owner].has_read_a_clock
+    def forget_tuning(self, owner: Owner | None) -> None:
+        """Closes the owner's process if its code has timed anything, and removes what torch chose on disk."""
+        if owner not in self._kept or self._kept[owner].has_read_a_clock:  # One that is gone may have.
+            self.dismiss([owner])
+            if owner and owner in self._scratch:
+                shutil.rmtree(self._scratch[owner].path / INDUCTOR_FOLDER, ignore_errors=True)
 
     def dismiss(self, owners: Iterable[Owner | None]) -> None:
         """Closes these owners' processes."""

@@ -1,4 +1,4 @@
-"""Does the untimed part of many candidates' jobs at once: their starts, their compiling and their untimed cases.
+"""Does the untimed part of many candidates' jobs at once: their starts, compiling, hazards and untimed cases.
 
 A lone candidate's jobs are shared among several processes, its lanes. Nothing is timed meanwhile. Each job is asked for
 afterwards as usual, so whatever is left undone here is done then.
@@ -16,6 +16,7 @@ from opbench.model.identity import job_key
 from opbench.model.job import Job
 from opbench.model.result import Result
 from opbench.processes.tools import usable_cores
+from opbench.worker.hazards.runner import try_hazards
 from opbench.worker.job.case_runner import CaseRunner
 from opbench.worker.job.failures import shortages
 from opbench.worker.job.steps import STEPS, build_between_guard_bands
@@ -90,13 +91,15 @@ def precompile(runner: SealedRunner, jobs: Sequence[Job], folder: Path | None, m
                 if lacked_memory or (row and _may_be_anothers_fault(row, active)):
                     runner.forget_hazards(job)
                     break
-                if row and row.status != "error":  # A library may give that too for want of memory.
+                if row and _is_final(row, job):
                     runner.finished[job_key(job)] = row
             waiting = untrusted if is_lone and owner else own
             unfinished = not lane and any(job_key(job) not in runner.finished for job in waiting)
-            pool.lost.pop(owner, None)  # It held for later cases, and must not for the earlier ones still to be timed.
-            if owner and (not unfinished or pool.has_tuned(owner)):
-                pool.dismiss([owner])  # What it chose on a busy device must not be what is timed.
+            if unfinished:  # It held for later cases, and must not for the earlier ones still to be timed.
+                pool.lost.pop(owner, None)
+            pool.forget_tuning(owner)  # What it chose on a busy device must not be what is timed.
+            if owner and not unfinished and (lane or all(job.settings.check_only for job in own)):
+                pool.dismiss([owner])
             if unfinished and not is_lone:
                 pool.start(own[:1])
             pool.dismiss_if_crowded(owner)
@@ -130,16 +133,20 @@ def _is_untimed(job: Job) -> bool:
 
 
 def _run_ahead(runner: SealedRunner, job: Job, folder: Path | None, lane: int) -> Result | None:
-    """The job's row, if what needs no clock already ends it."""
+    """The job's row after the steps that need no clock."""
     if _is_untimed(job):
         return runner.run_steps(job, folder, STEPS, lane)
-    if job.trusted or job.settings.allow_torch:
-        return None  # torch's compiler would keep on disk what it had tuned on a busy device.
-    row = runner.run_steps(job, folder, (build_between_guard_bands, *(() if lane else (_start_timer,))), lane)
-    if row.status != "ok":
-        return row
+    if job.backend != "torch" if job.trusted else job.settings.allow_torch and not is_confined(job):
+        return None  # torch's compiler would keep in the user's cache what it had tuned on a busy device.
+    steps = build_between_guard_bands, *(() if lane else (_start_timer,)), try_hazards
+    row = runner.run_steps(job, folder, steps, lane)
     runner.compile_sec[job_key(job)] = row.compile_sec
-    return None
+    return row
+
+
+def _is_final(row: Result, job: Job) -> bool:
+    """A library may give an error for want of memory. A hazard counts only if the other steps are passed."""
+    return row.status != "error" and (_is_untimed(job) or not (row.status == "ok" or row.hazard))
 
 
 def _start_timer(case: CaseRunner) -> None:
