@@ -46,7 +46,7 @@ class Worker:
         self.state = WorkerState(platform, self._receive, Claims(platform, print))
         self.runner = SealedRunner(self.state)
         self.pool = self.runner.pool
-        self.pool.room, self.pool.lanes = 8, 2
+        self.pool._device_room, self.pool.lanes = 8, 2
 
     def jobs(self, fault="", **settings):
         self._count += 1

@@ -157,8 +157,8 @@ def sizes(ops, candidates, devices=1, **settings):
 
 
 def test_batches():
-    assert sizes(16, 1, sealed=True) == [14 * 3, 2 * 3]
-    assert sizes(2, 20, sealed=True) == [3, 3]
+    assert sizes(26, 1, sealed=True) == [24 * 3, 2 * 3]
+    assert sizes(2, 30, sealed=True) == [3, 3]
     assert sizes(4, 1, devices=2, sealed=True) == [6, 6]
     assert sizes(12, 1, rounds=2) == [32, 4]
     assert sizes(1, 1) == [1, 1, 1]

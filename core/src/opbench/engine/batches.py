@@ -14,7 +14,7 @@ HELD_OUT = "held-out"
 _MOST_GROUPS = 32
 """More would hold finished work back for longer."""
 _MOST_SEALED_GROUPS = 512
-_MOST_SEALED_IMPLEMENTATIONS = 14
+_MOST_SEALED_IMPLEMENTATIONS = 24
 
 
 def batches_of(groups: Sequence[Sequence[Job]]) -> Iterator[Batch]:

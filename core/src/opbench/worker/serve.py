@@ -135,6 +135,7 @@ class Requests:
         if group[0].settings.sealed:
             self._sealed.run(group, path)
         else:
+            self._sealed.await_quiet()
             run_locally(group, self._state, path)
 
     def make_room(self) -> None:

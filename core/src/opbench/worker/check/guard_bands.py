@@ -41,7 +41,8 @@ def call_between_guard_bands(make_call: MakeCall, inputs: dict[str, Any], platfo
     """
     watched = _guarded_blocks(inputs)
 
-    def guarded_call() -> BoundCall:
+    def guarded_call() -> tuple[BoundCall, int]:
+        """The call, and how many NaNs its results hold."""
         arguments = _refilled(inputs, watched, platform)
         try:
             with (_HiddenFromDynamo if "torch._dynamo" in sys.modules else _Allocations)(platform) as allocations:
@@ -51,22 +52,24 @@ def call_between_guard_bands(make_call: MakeCall, inputs: dict[str, Any], platfo
                 raise
             call = make_call(_refilled(inputs, watched, platform))  # Only its arguments can have bands.
         platform.synchronize()
-        overrun = [f"its argument {name}" for name, bands in watched.items() if bands.is_overrun()]
-        if overrun := overrun or allocations.overrun(call):
+        named = [(f"its argument {name}", bands) for name, bands in watched.items()] + allocations.named(call)
+        counts = _fetched([*(bands.changed_bytes() for _, bands in named), *_nan_counts(call)])
+        if overrun := [name for (name, _), changed in zip(named, counts, strict=False) if changed]:
             raise Rejected(f"the call wrote outside {overrun[0]}", code="out_of_bounds")
-        return call
+        return call, sum(counts)
 
     try:
-        call = guarded_call()
+        call, nans = guarded_call()
     except RuntimeError as error:
         if _CANNOT_GROW not in str(error):
             raise
         return make_call(tensors.copy_tensors(inputs))  # Compiled code must grow a tensor, and bands leave no room.
     # The bands hold NaN, so one that goes away with an argument's bands came from them.
-    for name, block in watched.items() if (nans := _count_nans(call)) else ():
+    for name, block in watched.items() if nans else ():
         call.discard_results()
         block.clear_bands()
-        if _count_nans(call := guarded_call()) < nans:
+        call, nans_now = guarded_call()
+        if nans_now < nans:
             raise Rejected(f"the call read outside its argument {name}", code="out_of_bounds")
     return call
 
@@ -98,8 +101,8 @@ class _Guarded:
         memory = self._home.untyped_storage()[GUARD_BYTES : self._home.nbytes - GUARD_BYTES]
         return inside.new_empty(0).set_(memory, 0, inside.shape, (1,))
 
-    def is_overrun(self) -> bool:
-        return not torch.equal(torch.cat(self._bands()), self._before)
+    def changed_bytes(self) -> torch.Tensor:
+        return (torch.cat(self._bands()) != self._before).sum()
 
     def clear_bands(self) -> None:
         for band in self._bands():
@@ -155,16 +158,15 @@ class _Allocations(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def overrun(self, call: BoundCall) -> list[str]:
-        """What messages call the tensors whose bands were written to."""
+    def named(self, call: BoundCall) -> list[tuple[str, _Guarded]]:
+        """The bands, each with what messages call its tensor."""
         names = {
             tensors.address(tensor): name if name.startswith(GRADIENT_OF) else "the tensor that it returns"
             for name, tensor in tensors.tensors(call.outputs.named()).items()
         }
         return [
-            names.get(kept.address, f"a tensor of shape {kept.shape} that it allocated")
+            (names.get(kept.address, f"a tensor of shape {kept.shape} that it allocated"), kept.guarded)
             for kept in self._kept
-            if kept.guarded.is_overrun()
         ]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
@@ -194,7 +196,7 @@ class _Allocations(TorchDispatchMode):
         """A loop may allocate far more than fits at once."""
         if freed := {id(kept) for kept in self._kept if kept.memory.expired()}:
             self._platform.synchronize()
-            self._kept = [kept for kept in self._kept if id(kept) not in freed or kept.guarded.is_overrun()]
+            self._kept = [kept for kept in self._kept if id(kept) not in freed or kept.guarded.changed_bytes()]
 
 
 class _HiddenFromDynamo(_Allocations):
@@ -236,7 +238,12 @@ def _is_fixed(value: Any) -> bool:
     return tensors.is_plain(value) and not value.untyped_storage().resizable()
 
 
-def _count_nans(call: BoundCall) -> int:
+def _nan_counts(call: BoundCall) -> list[torch.Tensor]:
     results = filter(tensors.is_plain, call.outputs.named().values())
     floats = (result for result in results if result.dtype in _HAVE_SIGNALLING_NANS)
-    return sum(int(piece.isnan().count_nonzero()) for result in floats for piece in tensors.pieces(result.detach()))
+    return [piece.isnan().count_nonzero() for result in floats for piece in tensors.pieces(result.detach())]
+
+
+def _fetched(counts: list[torch.Tensor]) -> list[int]:
+    """In one wait where it can, since on a shared device each wait is for all the other processes' turns."""
+    return torch.stack(counts).tolist() if len({count.device for count in counts}) == 1 else [*map(int, counts)]

@@ -139,9 +139,10 @@ class _Comparison:
         for part in self._parts():
             truth = self._truth[part].double()
             error = self._actual[part].to(torch.float64, copy=True).sub_(truth)
-            if not math.isfinite(largest := float(torch.linalg.vector_norm(error, math.inf))):
+            largest, norm = torch.stack([torch.linalg.vector_norm(error, order) for order in (math.inf, 2)]).tolist()
+            if not math.isfinite(largest):
                 return False
-            norms.append(_norm(error) if largest else 0)
+            norms.append(norm if not largest or _LEAST_PLAIN_NORM < norm < math.inf else _norm(error))
             if largest > least_bound and not error.abs_().sub_(truth.abs(), alpha=slope).max() <= least_bound:
                 return False
         least_allowed = _OVERALL_UNITS * math.hypot(least_unit, typical_unit - least_unit)

@@ -1,7 +1,7 @@
 """Makes the calls that are checked, in whichever process a backend runs."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -51,7 +51,10 @@ class UntimedCalls:
         platform = self._platform
         call.discard_results()
         call.poison_buffers()
-        with platform.poisoned_memory(self._result_sizes), watching or nullcontext():
+        with ExitStack() as stack:
+            with torch._C._DisableTorchDispatch():  # The poison needs no guard bands.
+                stack.enter_context(platform.poisoned_memory(self._result_sizes))
+            stack.enter_context(watching or nullcontext())
             self._enter(call.reset)
             with platform.profiled() if probed else nullcontext():
                 self._enter(call.run)

@@ -20,8 +20,8 @@ from opbench_evaluation.records import Candidate
 from opbench_evaluation.tasks import TaskSet
 from opbench_evaluation.verdicts import UNJUDGED, judge_failed
 
-_LOCAL_BATCH = 14
-"""As many as one device compiles side by side."""
+_LOCAL_BATCH = 24
+"""As many as one device keeps processes for."""
 _CLUSTER_BATCH = 256
 _CONTENDED_SECONDS = 60
 """How long a baseline serves that was timed while another program used the device."""

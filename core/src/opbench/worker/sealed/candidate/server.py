@@ -1,5 +1,6 @@
 """The code of a sealed process: it builds one implementation, calls it on what arrives, and sends back what it left."""
 
+import contextlib
 import faulthandler
 import functools
 import gc
@@ -28,6 +29,7 @@ from opbench.worker.job.failures import DeviceFault, failure_of
 from opbench.worker.job.untimed_calls import UntimedCalls
 from opbench.worker.sealed.candidate.dispatch_trace import Trace, operator_namespaces
 from opbench.worker.sealed.candidate.implementations import find_implementation
+from opbench.worker.sealed.candidate.rehearsal import rehearse
 from opbench.worker.sealed.candidate.tamper_checks import ClockWatch, FileGuard, Instruments, ThreadGate
 from opbench.worker.sealed.protocol import shared_buffer
 from opbench.worker.sealed.protocol.confinement import STACK_SIGNAL
@@ -54,25 +56,33 @@ class Server:
         platform: The name of the platform.
         device: The id of the device to activate.
         preload: True to do at once what most kernels' first call would wait for.
+        is_spare: True if it has time to do that for the checks and the timer too.
     """
 
     _function: Callable[..., Any] | None
     _implementation: Implementation | None
     _unsent: tuple[Packed, BoundCall | None] | None
     _peak_memory: int | None
+    _measures_memory = False
 
-    def __init__(self, channel: Channel, progress: int, platform: str, device: str, preload: bool) -> None:
+    def __init__(
+        self, channel: Channel, progress: int, platform: str, device: str, preload: bool, is_spare: bool
+    ) -> None:
         self._channel, self._platform = channel, discovery.activate(platform, device)
         if preload:
             self._platform.preload()
             plugins.load_group("loaders")
+        self._timer = functools.cache(self._platform.timer)
+        if is_spare:
+            with contextlib.suppress(Exception):  # Its first job will say why.
+                rehearse(self._platform)
+                self._timer(self._platform.device.scopes[0])
         faulthandler.register(STACK_SIGNAL, progress, all_threads=False)
         result_shapes.ask_judge = self._result_shapes
         self._clocks = ClockWatch(self._platform, progress)
         self._instruments, self._gate = Instruments(self._platform), ThreadGate()
         self._files = FileGuard(self._instruments.note_new_code)
         self._libraries = operator_namespaces()
-        self._timer = functools.cache(self._platform.timer)
         self._buffer = _NO_BUFFER
         self._forget_job()
 
@@ -306,7 +316,11 @@ class Server:
 
     def _checked(self, call: BoundCall, kind: SealedCallKind) -> dict[str, Any]:
         if kind != "traced":
-            self._untimed.plain(call, probed=kind == "probed")
+            self._measures_memory = True
+            try:
+                self._untimed.plain(call, probed=kind == "probed")
+            finally:
+                self._measures_memory = False
             return {"peak_memory_bytes": self._peak_memory}
         call.poison_buffers()
         trace = Trace(
@@ -323,7 +337,10 @@ class Server:
             self._gate.shut()
 
     def _enter_measuring_memory(self, code: Action) -> None:
-        self._peak_memory = self._platform.peak_memory(lambda: self._enter(code))
+        if self._measures_memory:  # That takes longer than most calls.
+            self._peak_memory = self._platform.peak_memory(lambda: self._enter(code))
+        else:
+            self._enter(code)
 
 
 def _pack(call: BoundCall) -> Packed:

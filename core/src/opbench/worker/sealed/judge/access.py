@@ -60,6 +60,10 @@ class OwnCode(NamedTuple):
     may_use_ops: bool = False
 
 
+NO_CODE = OwnCode(())
+"""That of a spare process."""
+
+
 def own_code(job: Job) -> OwnCode:
     """That of a job's backend."""
     known = registry(job.sources)

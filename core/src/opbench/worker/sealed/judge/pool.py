@@ -14,13 +14,13 @@ from opbench.model.identity import backend_key
 from opbench.model.job import Job, Probe
 from opbench.model.result import Result
 from opbench.processes.scratch import Scratch
-from opbench.worker.sealed.judge.access import INDUCTOR_FOLDER, OwnCode, own_code
+from opbench.worker.sealed.judge.access import INDUCTOR_FOLDER, NO_CODE, own_code
 from opbench.worker.sealed.judge.process import SealedProcess
 from opbench.worker.sealed.judge.spares import Spares, only_file
 
-_MOST_KEPT = 16
+_MOST_KEPT = 24
 _MEMORY_A_KEPT_PROCESS = 4 * 2**30
-"""A device keeps one idle process for each such part of its memory. One takes at most about a quarter of that."""
+"""A device keeps one idle process for each such part of its memory. One takes at most about half of that."""
 _MOST_LANES = 3
 """A driver admits processes one at a time, so a further one would come too late to help."""
 _SHARE_FOR_LARGE_CALLS = 0.75
@@ -57,16 +57,17 @@ class ProcessPool:
         """It outlasts a process, so that the owner's next one need not compile again."""
         self._ops: set[str] = set()
         self._spares: Spares | None = None
+        self._leaving: list[SealedProcess] = []
+        """Killed, but perhaps not yet gone."""
         self._lone_candidates = self._claimed_bytes = 0
-        self._memory_freed = threading.Condition()
+        self._memory_freed, self._turn_to_start = threading.Condition(), threading.Lock()
         self.lock = threading.Lock()
         """Held by the thread that is judging. It lets go only to wait for a process, so several compile at once."""
-        self.room = 0 if probe else min(_MOST_KEPT, (platform.device.memory_bytes or 0) // _MEMORY_A_KEPT_PROCESS)
-        """How many processes may be kept, besides the trusted one."""
+        self.members = 1
+        """How many workers shared the device when the processes were started."""
+        self._device_room = 0 if probe else (platform.device.memory_bytes or 0) // _MEMORY_A_KEPT_PROCESS
         self.lanes = min(_MOST_LANES, self.room // 2) if platform.asynchronous else 0
         """How many processes a lone candidate may have, and so how many may be spare."""
-        self.members = 1
-        """How many workers are using the device now."""
         self.is_hasty = False
         """True while implementations work side by side. One that seems to hang is then soon left for later."""
         self.shortages: Counter[Owner | None] = Counter()
@@ -74,11 +75,18 @@ class ProcessPool:
         self.lost: dict[Owner | None, Result] = {}
         """The candidates of these ops that have crashed or timed out, each with that row."""
 
+    @property
+    def room(self) -> int:
+        """How many processes may be kept, besides the trusted one."""
+        return min(_MOST_KEPT, self._device_room // self.members)
+
     def turn_to(self, ops: Collection[str]) -> None:
         """Closes the processes of other ops, unless these are among the ones being judged already."""
         if not (ops and self._ops.issuperset(ops)):
             self._ops, self.lost, self.shortages = set(ops), {}, Counter()
-            self.dismiss([owner for owner in self._owners() if owner.op not in ops])
+            self.send_away([owner for owner in self._owners() if owner.op not in ops])
+            if not self._spares:  # With them, the next candidate need not wait for that until it is to be timed.
+                self._await_leaving()
             for owner in [owner for owner in self._scratch if owner.op not in ops]:
                 self._scratch.pop(owner).remove()
 
@@ -89,6 +97,18 @@ class ProcessPool:
             if owner not in self._kept and owner not in self.lost and len(self._owners()) < self.room:
                 with contextlib.suppress(Exception):  # The job's own row will say why.
                     self._kept[owner] = self._new_process(job, lane, preload=owner is not None)
+
+    def start_in_turn(self, job: Job, lane: int) -> None:
+        """Starts a job's process once the last has started. A driver admits several at once no sooner than the last."""
+        with self._unlocked():
+            self._turn_to_start.acquire()
+        try:
+            self.start([job], lane)
+            if process := self._kept.get(owner_of(job, lane)):
+                with contextlib.suppress(OpbenchError):
+                    process.await_start()
+        finally:
+            self._turn_to_start.release()
 
     def use_spares(self, job: Job, lanes: int) -> bool:
         """Gives a lone candidate the spare processes, if they suit it. True if new ones are worth starting.
@@ -118,7 +138,7 @@ class ProcessPool:
 
         def start(scratch: Scratch, lane: int) -> SealedProcess:
             return SealedProcess(
-                self._platform, self._unlocked, preload=True, code=OwnCode(()), scratch=scratch, has_siblings=lane > 0
+                self._platform, self._unlocked, preload=True, code=NO_CODE, scratch=scratch, has_siblings=lane > 0
             )
 
         with contextlib.suppress(Exception):  # That candidate will start its own.
@@ -139,7 +159,8 @@ class ProcessPool:
             self._kept[owner] = process
 
     def await_quiet(self) -> None:
-        """Waits for the processes that are still starting, since they use the device."""
+        """Waits for the processes that are still starting or ending, since they use the device."""
+        self._await_leaving()
         for process in [*self._kept.values(), *(self._spares.processes if self._spares else ())]:
             with contextlib.suppress(OpbenchError):
                 process.await_start()
@@ -161,17 +182,20 @@ class ProcessPool:
     def forget_tuning(self, owner: Owner | None) -> None:
         """Closes the owner's process if its code has timed anything, and removes what torch chose on disk."""
         if owner not in self._kept or self._kept[owner].has_read_a_clock:  # One that is gone may have.
-            self.dismiss([owner])
+            self.send_away([owner])
             if owner and owner in self._scratch:
                 shutil.rmtree(self._scratch[owner].path / INDUCTOR_FOLDER, ignore_errors=True)
 
     def dismiss(self, owners: Iterable[Owner | None]) -> None:
         """Closes these owners' processes."""
-        leaving = [self._kept.pop(owner) for owner in owners if owner in self._kept]
-        for process in leaving:
+        self.send_away(owners)
+        self._await_leaving()
+
+    def send_away(self, owners: Iterable[Owner | None]) -> None:
+        """Kills these owners' processes, which are idle, and does not wait until they are gone."""
+        for process in [self._kept.pop(owner) for owner in owners if owner in self._kept]:
             process.kill()
-        for process in leaving:
-            process.close()
+            self._leaving.append(process)
 
     def dismiss_if_crowded(self, owner: Owner | None) -> None:
         """Closes the owner's process if there is no room to keep it."""
@@ -183,6 +207,10 @@ class ProcessPool:
         others = [other for other in self._owners() if other != owner]
         self.dismiss(others)
         return self._dismiss_spares() or bool(others)
+
+    def _await_leaving(self) -> None:
+        while self._leaving:
+            self._leaving.pop().close()
 
     def _dismiss_spares(self) -> bool:
         spares, self._spares = self._spares, None

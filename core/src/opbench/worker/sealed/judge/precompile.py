@@ -4,12 +4,15 @@ A lone candidate's jobs are shared among several processes, its lanes. Nothing i
 afterwards as usual, so whatever is left undone here is done then.
 """
 
+import contextlib
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import torch
 
 from opbench.authoring.platform import Platform
 from opbench.model.identity import job_key
@@ -21,7 +24,7 @@ from opbench.worker.job.case_runner import CaseRunner
 from opbench.worker.job.failures import shortages
 from opbench.worker.job.steps import STEPS, build_between_guard_bands
 from opbench.worker.registry import registry
-from opbench.worker.sealed.judge.pool import Owner, is_confined, owner_of
+from opbench.worker.sealed.judge.pool import Owner, ProcessPool, is_confined, owner_of
 from opbench.worker.sealed.judge.sealed_runner import SealedRunner
 from opbench.worker.sealed.judge.sealed_target import SealedTarget
 
@@ -60,12 +63,13 @@ def precompile(runner: SealedRunner, jobs: Sequence[Job], folder: Path | None, m
     `members` is how many workers are doing so on the device.
     """
     pool, platform = runner.pool, runner.platform
+    pool.members = members
     cores = max(math.ceil((usable_cores() - _RESERVED_CORES) / members), _FEWEST_TOGETHER)
     untrusted = [job for job in jobs if not job.trusted]
     is_lone = members == 1 and pool.lanes > 0 and len(set(map(owner_of, untrusted))) == 1
     # Unconfined, they would share the user's own caches.
     has_lanes = is_lone and is_confined(untrusted[0])
-    lane_of = _lanes_by_dtype(untrusted, min(cores, pool.lanes)) if has_lanes else {}
+    lane_of = _lanes_by_dtype(runner, untrusted, min(cores, pool.lanes)) if has_lanes else {}
     jobs_of: dict[Owner | None, list[Job]] = defaultdict(list)
     for job in jobs:
         jobs_of[owner_of(job, lane_of.get(job.case.get("dtype"), 0))].append(job)
@@ -79,12 +83,14 @@ def precompile(runner: SealedRunner, jobs: Sequence[Job], folder: Path | None, m
         shortages_before, active = shortages(platform), ActiveCandidates(jobs_of, knows_all=members == 1)
     if not (is_worthwhile or wants_spares):
         return
-    pool.members, pool.is_hasty = members, not is_lone
+
+    def are_finished(some: Sequence[Job]) -> bool:
+        return all(job_key(job) in runner.finished for job in some)
 
     def take_through(owner: Owner | None) -> None:
         own, lane = jobs_of[owner], owner.lane if owner else 0
         with pool.lock:
-            pool.start(own[:1], lane)
+            pool.start_in_turn(own[0], lane)
             for job in own:
                 row = _run_ahead(runner, job, folder, lane)
                 lacked_memory = pool.shortages.pop(owner, 0) or shortages(platform) > shortages_before
@@ -93,37 +99,50 @@ def precompile(runner: SealedRunner, jobs: Sequence[Job], folder: Path | None, m
                     break
                 if row and _is_final(row, job):
                     runner.finished[job_key(job)] = row
-            waiting = untrusted if is_lone and owner else own
-            unfinished = not lane and any(job_key(job) not in runner.finished for job in waiting)
-            if unfinished:  # It held for later cases, and must not for the earlier ones still to be timed.
-                pool.lost.pop(owner, None)
             pool.forget_tuning(owner)  # What it chose on a busy device must not be what is timed.
-            if owner and not unfinished and (lane or all(job.settings.check_only for job in own)):
-                pool.dismiss([owner])
-            if unfinished and not is_lone:
-                pool.start(own[:1])
+            if not are_finished(own):
+                pool.lost.pop(owner, None)  # It held for later cases, and must not for the earlier ones.
+                pool.start([] if is_lone else own[:1])
+            elif owner and all(job.settings.check_only for job in own) and (not is_lone or are_finished(untrusted)):
+                pool.send_away([owner])
             pool.dismiss_if_crowded(owner)
             active.leave(owner)
 
-    with ThreadPoolExecutor(width + (None in jobs_of), initializer=_enter_device, initargs=(platform,)) as threads:
+    threads = ThreadPoolExecutor(width + (None in jobs_of), initializer=_enter_device, initargs=(platform,))
+    with _side_by_side(pool, platform, max(cores // max(width, 1), 1), is_hasty=not is_lone), threads:
         working = threads.map(take_through, sorted(jobs_of, key=bool))
         if wants_spares:  # Now, while the device is not timing and the compilers are what is waited for.
             with pool.lock:
                 pool.start_spares(width)
         list(working)
     with pool.lock:
-        pool.members, pool.is_hasty = 1, False
-        pool.await_quiet()
+        if is_lone and not are_finished(untrusted):
+            pool.lost.clear()
+        if wants_spares or members > 1:  # Otherwise that can wait until this worker times something.
+            pool.await_quiet()
         platform.release_memory()
 
 
-def _lanes_by_dtype(jobs: Sequence[Job], lanes: int) -> dict[object, int]:
+@contextlib.contextmanager
+def _side_by_side(pool: ProcessPool, platform: Platform, cores_each: int, *, is_hasty: bool) -> Iterator[None]:
+    """Beside compilers, the host's truths take far longer on many threads than on a few."""
+    usual, pool.is_hasty = torch.get_num_threads(), is_hasty
+    torch.set_num_threads(min(cores_each, usual) if platform.asynchronous else usual)
+    try:
+        yield
+    finally:
+        pool.is_hasty = False
+        torch.set_num_threads(usual)
+
+
+def _lanes_by_dtype(runner: SealedRunner, jobs: Sequence[Job], lanes: int) -> dict[object, int]:
     """Shares out a lone candidate's dtypes, which have no kernel and no round of hazards in common.
 
     Only timed ones leave lane 0. Its process meets those when it is timed, so one process still sees every dtype.
     """
     timed = dict.fromkeys(job.case.get("dtype") for job in jobs if not _is_untimed(job))
-    return {dtype: index % lanes for index, dtype in enumerate(timed)}
+    # Its held-out cases come later, and go the same way.
+    return runner.lanes.setdefault(owner_of(jobs[0]), {dtype: index % lanes for index, dtype in enumerate(timed)})
 
 
 def _is_untimed(job: Job) -> bool:

@@ -39,7 +39,7 @@ _ENTRY = "opbench.worker.sealed.candidate.start:start"
 _IF_DENIED = f"; if confinement denies it something, see {access.PATHS_VARIABLE} in the manual"
 _START_SECONDS = 120
 _END_SECONDS = 10
-_LARGEST_KEPT_BUFFER = 2**25
+_LARGEST_KEPT_BUFFER = 2**29
 _ROOM_FOR_PADDING = 2**16
 
 
@@ -90,7 +90,8 @@ class SealedProcess:
             self._home = Scratch(within=folder) if has_siblings else self.scratch
             environment = clean.environment() | access.private_variables(folder, self._home.path)
         self._child = Child(_ENTRY, spawn=platform.device.spawn, environment=environment, probe=probe, clean=clean)
-        self._child.send(confinement=confinement, platform=platform.name, device=platform.device.id, preload=preload)
+        place = {"platform": platform.name, "device": platform.device.id}
+        self._child.send(confinement=confinement, **place, preload=preload, is_spare=code == access.NO_CODE)
         self._progress, self._watchdog = Progress(code.files if code else ()), Watchdog(self._child.kill)
         with self._progress.their_end as pipe:
             self._child.send_descriptor(pipe.fileno())

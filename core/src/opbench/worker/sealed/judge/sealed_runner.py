@@ -35,6 +35,8 @@ class SealedRunner:
         self.finished: dict[Hashable, Result] = {}
         """Rows that wait to be asked for, by `job_key`."""
         self.compile_sec: dict[Hashable, float | None] = {}
+        self.lanes: dict[Owner | None, dict[object, int]] = {}
+        """For each lone candidate, the lane of each dtype."""
 
     def forget_hazards(self, job: Job) -> None:
         """Has a job's hazards tried again, since a neighbour may have taken their time or memory."""
@@ -68,9 +70,14 @@ class SealedRunner:
 
     def reset(self) -> None:
         """Forgets the jobs so far, and closes every process but the trusted one and the spares."""
-        self.finished, self.compile_sec = {}, {}
+        self.finished, self.compile_sec, self.lanes = {}, {}, {}
         with self.pool.lock:
             self.pool.turn_to(())
+
+    def await_quiet(self) -> None:
+        """Returns once none of its processes uses the device."""
+        with self.pool.lock:
+            self.pool.await_quiet()
 
     def make_room(self) -> None:
         """Closes the processes that wait for their turn. What is known of their jobs stays."""

@@ -14,7 +14,7 @@ from opbench.worker.sealed.protocol.tensor_codec import TensorLayout
 SealedCallKind = Literal["guarded", "plain", "probed", "traced", "wall", "timed"]
 """A `CallKind`, or a call that is traced at torch's dispatcher, timed by the host's clock, or by the scope's timer."""
 
-MOST_HELD_BYTES = 2**29
+MOST_HELD_BYTES = 2**30
 """The device memory that a sealed process may keep between jobs."""
 
 
