@@ -30,7 +30,7 @@ from eval_throughput import FAULTS, FORMULAS, TEMPLATE
 import opbench
 
 TARGET_SECONDS = {"new": 2.5, "syntax error": 0.1, "repeat": 0.1}
-TARGET_AN_HOUR = 3600
+TARGET_AN_HOUR, TARGET_OPS = 3600, 20
 MOST_GROWTH = 0.1
 MIX = [*["passed"] * 4, "mismatch", *["passed"] * 3, "error"] * 5 + ["passed", "crash", "passed", "crash", "timeout"]
 
@@ -135,7 +135,8 @@ def load(service, ops, options):
     for each in clients:
         each.result()
     rate = 3600 * len(answers) / (seconds := time.monotonic() - started)
-    print(f"{len(answers):,} candidates for {len(ops)} ops in {seconds:.0f} s: {rate:,.0f} an hour")
+    met = len({candidate(number, "passed", ops)[0] for number in range(len(answers))})
+    print(f"{len(answers):,} candidates for {met} ops in {seconds:.0f} s: {rate:,.0f} an hour")
     print(f"each took {seconds / len(answers):.2f} s, and {service.cpu_seconds() / len(answers):.2f} CPU-seconds")
     assert killed, "no worker was found to kill"
     graded = [verdict["candidate"] for verdict, _ in answers if "candidate" in verdict]
@@ -145,7 +146,9 @@ def load(service, ops, options):
         middle, end = (median(held[len(held) * tenth // 10 : len(held) * (tenth + 1) // 10]) for tenth in (4, 9))
         print(f"the {name} held {middle:.0f} MB before the middle, and {end:.0f} MB at the end")
         assert end < middle * (1 + MOST_GROWTH), "its memory is not flat"
-    return answers, [f"{TARGET_AN_HOUR:,} an hour"] * (rate < TARGET_AN_HOUR)
+    return answers, [f"{TARGET_AN_HOUR:,} an hour"] * (rate < TARGET_AN_HOUR) + [f"{TARGET_OPS} ops"] * (
+        met < TARGET_OPS
+    )
 
 
 def main():

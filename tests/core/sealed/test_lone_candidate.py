@@ -3,6 +3,7 @@
 import textwrap
 import threading
 import time
+from unittest import mock
 
 import pytest
 from attrs import evolve
@@ -14,6 +15,7 @@ from opbench.worker.devices import discovery, torch_flags
 from opbench.worker.hazards.runner import hazard_key
 from opbench.worker.job.claims import Claims
 from opbench.worker.job.job_state import WorkerState
+from opbench.worker.sealed.candidate.rehearsal import rehearse
 from opbench.worker.sealed.judge import access, precompile
 from opbench.worker.sealed.judge.sealed_runner import SealedRunner
 
@@ -113,6 +115,23 @@ def test_dtypes_go_to_processes_of_their_own_and_from_the_third_candidate_on_tho
         assert (other & timed, "torch.float32" in timed) == ({"torch.float16"}, True)
         assert set(spares) == (set(seen) if has_spares else set())
     assert not set(worker.spares()) & set(seen)
+
+
+def test_later_cases_find_their_lanes_and_a_hang_is_not_waited_out_again(warm):
+    jobs = warm.jobs("while 0 < len(x) < 99: pass", hang_timeout=1)
+    for size, status in ((128, "ok"), (64, "timeout"), (32, "timeout")):
+        stage = [evolve(job, case=job.case | {"n": size}) for job in jobs if job.settings.check_only == (size < 99)]
+        warm._rows = []
+        precompile.precompile(warm.runner, stage, None)
+        for job in stage:
+            warm.runner.run([job], None)
+        assert [(row.status, "not_run" in row.flags) for row in warm._rows] == [(status, size == 32)] * 2
+
+
+def test_a_rehearsal_passes_its_own_checks(worker):
+    with mock.patch.object(worker.runner.platform, "release_memory") as at_its_end:
+        rehearse(worker.runner.platform)
+    assert at_its_end.called
 
 
 def test_a_spare_reads_no_other_file_and_its_errors_name_the_real_one(warm, write):

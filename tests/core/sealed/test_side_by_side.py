@@ -1,6 +1,7 @@
 """Sealed implementations start and compile together, and are timed alone."""
 
 import contextlib
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -8,7 +9,9 @@ import pytest
 from attrs import evolve
 
 import opbench
-from opbench.engine.batches import batches_of
+from opbench.engine import judge_team
+from opbench.engine.batches import HELD_OUT, batches_of, stages_of
+from opbench.engine.device_runner import DeviceRunner
 from opbench.worker.hazards.conditions import Conditions
 from opbench.worker.sealed.judge import policy
 from opbench.worker.sealed.judge.pool import Owner
@@ -67,6 +70,11 @@ BACKENDS = """
             os.kill(os.getpid(), 9)
         return blend
 
+    def slow(case):
+        (MEETING / f"slow-{{os.getpid()}}").touch()
+        time.sleep(2)
+        return blend
+
     def read_the_clock():
         return time.perf_counter()
 
@@ -77,8 +85,25 @@ BACKENDS = """
         yield Implementation(op="blend", backend="tuner", build=counting_processes("tuner", read_the_clock))
         yield Implementation(op="blend", backend="plain", build=counting_processes("plain", dict))
         yield Implementation(op="blend", backend="killed_once", candidate="a.py", build=killed_once)
+        yield Implementation(op="blend", backend="slow", candidate="b.py", build=slow)
+        yield Implementation(op="blend", backend="greedy", build=lambda case: lambda x, y: bytearray(2**60))
         for name in ("one", "other"):
             yield Implementation(op="blend", backend=name, build=stalling(name))
+"""
+KILLS_A_WORKER = """
+    import contextlib, os, pathlib
+    from opbench import hookimpl
+    from opbench.worker.sealed.judge.pool import ProcessPool
+
+    await_quiet, opbench_ops = ProcessPool.await_quiet, hookimpl(lambda: [])
+
+    def killed_once(pool):
+        with contextlib.suppress(FileExistsError):
+            pathlib.Path({meeting!r}, "killed").mkdir()
+            os.kill(os.getpid(), 9)
+        await_quiet(pool)
+
+    ProcessPool.await_quiet = killed_once
 """
 
 
@@ -91,8 +116,8 @@ def meeting(tmp_path):
 @pytest.fixture
 def run(write, meeting):
     plugins = [PROBLEMS, write("backends.py", BACKENDS.format(meeting=str(meeting)))]
-    return lambda backend, **keys: opbench.run(
-        "blend", keys=QUICK | {"timeout": 120} | keys, device="cpu", plugin=plugins, backend=backend
+    return lambda backend, *more, **keys: opbench.run(
+        "blend", keys=QUICK | {"timeout": 120} | keys, device="cpu", plugin=[*plugins, *more], backend=backend
     )
 
 
@@ -130,6 +155,33 @@ def test_a_job_whose_process_was_killed_is_tried_once_more(run, meeting):
     assert (row.status, (meeting / "killed").exists()) == ("ok", True)
 
 
+def test_code_that_is_slow_beside_another_gets_its_whole_time_alone(run, meeting):
+    assert [row.status for row in run("slow,plain", hang_timeout=3, confined=False)] == ["ok"] * 2
+    assert len(list(meeting.glob("slow-*"))) == 2
+
+
+@pytest.fixture
+def team(monkeypatch):
+    """Has even this machine share two implementations among two workers."""
+    for name in ("_CORES_A_MEMBER", "_BYTES_A_MEMBER", "_FEWEST_CANDIDATES_A_MEMBER"):
+        monkeypatch.setattr(judge_team, name, 1)
+    monkeypatch.setenv("OPBENCH_CORES", "2")
+
+
+def test_workers_prepare_their_shares_together_and_once_more_after_a_kill(run, team, write, meeting):
+    faulty = write("faulty.py", KILLS_A_WORKER.format(meeting=str(meeting)))
+    with mock.patch.object(DeviceRunner, "precompile", autospec=True, side_effect=DeviceRunner.precompile) as asked:
+        rows = run("left,right", faulty, confined=False)
+    assert [(row.backend, row.status) for row in rows] == [("left", "ok"), ("right", "ok")]
+    assert sorted(Counter(call.args[0] for call in asked.call_args_list).values()) == [1, 2]
+
+
+def test_a_worker_that_lacks_memory_has_the_others_make_room(run, team):
+    with mock.patch.object(DeviceRunner, "ask", autospec=True, side_effect=DeviceRunner.ask) as asked:
+        assert [row.status for row in run("greedy,plain")] == ["oom", "ok"]
+    assert [call.args[1] for call in asked.call_args_list].count("make_room") == 1
+
+
 def test_a_timeout_stands_only_if_the_others_had_long_finished():
     left, right = (Owner("blend", name, "") for name in ("left", "right"))
     active = ActiveCandidates([left, right])
@@ -154,6 +206,16 @@ def sizes(ops, candidates, devices=1, **settings):
     batches = list(batches_of(groups))
     assert [group for batch in batches for group in batch] == groups
     return [len(batch) for batch in batches]
+
+
+def test_no_held_out_group_is_in_an_earlier_batch_or_stage_than_a_shown_one_of_its_op():
+    (job,) = opbench.plan("blend", keys={"sealed": True}, device="cpu", plugin=[PROBLEMS], backend="torch")
+    labels = (HELD_OUT, None, HELD_OUT, None)
+    groups = [[evolve(job, op=op, label=label, device_ids=("0", "1", "2"))] for op in "ab" for label in labels]
+    stages = [
+        [(each.op, each.label) for (each,) in stage] for batch in batches_of(groups) for stage in stages_of(batch)
+    ]
+    assert stages == [[("a", None)] * 2, [("a", HELD_OUT)], [("b", None)] * 2, [("a", HELD_OUT)], [("b", HELD_OUT)] * 2]
 
 
 def test_batches():

@@ -20,6 +20,10 @@ class Scratch:
         self.path = Path(tempfile.mkdtemp(dir=within or _root()[0]))
         self.remove = weakref.finalize(self, _remove, self.path)
 
+    def remove_part(self, name: str) -> None:
+        """Removes one folder within it."""
+        _remove(self.path / name)
+
 
 def _remove(folder: Path) -> None:
     with contextlib.suppress(RecursionError):

@@ -1,7 +1,6 @@
 """A worker's sealed processes. They are kept from case to case, since a start costs more than judging a small case."""
 
 import contextlib
-import shutil
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
@@ -184,7 +183,7 @@ class ProcessPool:
         if owner not in self._kept or self._kept[owner].has_read_a_clock:  # One that is gone may have.
             self.send_away([owner])
             if owner and owner in self._scratch:
-                shutil.rmtree(self._scratch[owner].path / INDUCTOR_FOLDER, ignore_errors=True)
+                self._scratch[owner].remove_part(INDUCTOR_FOLDER)
 
     def dismiss(self, owners: Iterable[Owner | None]) -> None:
         """Closes these owners' processes."""
