@@ -92,10 +92,10 @@ BACKENDS = """
 """
 KILLS_A_WORKER = """
     import contextlib, os, pathlib
-    from opbench import hookimpl
+    from opbench import Implementation, hookimpl
     from opbench.worker.sealed.judge.pool import ProcessPool
 
-    await_quiet, opbench_ops = ProcessPool.await_quiet, hookimpl(lambda: [])
+    await_quiet = ProcessPool.await_quiet
 
     def killed_once(pool):
         with contextlib.suppress(FileExistsError):
@@ -104,6 +104,10 @@ KILLS_A_WORKER = """
         await_quiet(pool)
 
     ProcessPool.await_quiet = killed_once
+
+    @hookimpl
+    def opbench_implementations():
+        yield Implementation(op="blend", backend="unused", build=print)
 """
 
 
