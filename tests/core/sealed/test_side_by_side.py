@@ -90,25 +90,6 @@ BACKENDS = """
         for name in ("one", "other"):
             yield Implementation(op="blend", backend=name, build=stalling(name))
 """
-KILLS_A_WORKER = """
-    import contextlib, os, pathlib
-    from opbench import Implementation, hookimpl
-    from opbench.worker.sealed.judge.pool import ProcessPool
-
-    await_quiet = ProcessPool.await_quiet
-
-    def killed_once(pool):
-        with contextlib.suppress(FileExistsError):
-            pathlib.Path({meeting!r}, "killed").mkdir()
-            os.kill(os.getpid(), 9)
-        await_quiet(pool)
-
-    ProcessPool.await_quiet = killed_once
-
-    @hookimpl
-    def opbench_implementations():
-        yield Implementation(op="blend", backend="unused", build=print)
-"""
 
 
 @pytest.fixture
@@ -120,8 +101,8 @@ def meeting(tmp_path):
 @pytest.fixture
 def run(write, meeting):
     plugins = [PROBLEMS, write("backends.py", BACKENDS.format(meeting=str(meeting)))]
-    return lambda backend, *more, **keys: opbench.run(
-        "blend", keys=QUICK | {"timeout": 120} | keys, device="cpu", plugin=[*plugins, *more], backend=backend
+    return lambda backend, **keys: opbench.run(
+        "blend", keys=QUICK | {"timeout": 120} | keys, device="cpu", plugin=plugins, backend=backend
     )
 
 
@@ -172,12 +153,18 @@ def team(monkeypatch):
     monkeypatch.setenv("OPBENCH_CORES", "2")
 
 
-def test_workers_prepare_their_shares_together_and_once_more_after_a_kill(run, team, write, meeting):
-    faulty = write("faulty.py", KILLS_A_WORKER.format(meeting=str(meeting)))
-    with mock.patch.object(DeviceRunner, "precompile", autospec=True, side_effect=DeviceRunner.precompile) as asked:
-        rows = run("left,right", faulty, confined=False)
-    assert [(row.backend, row.status) for row in rows] == [("left", "ok"), ("right", "ok")]
-    assert sorted(Counter(call.args[0] for call in asked.call_args_list).values()) == [1, 2]
+def test_workers_prepare_their_shares_together_and_once_more_after_a_kill(run, team, monkeypatch):
+    asked, precompile = [], DeviceRunner.precompile
+
+    def noted(member, *arguments):
+        asked.append(member)
+        precompile(member, *arguments)
+        if member is asked[0] and asked.count(member) == 1:
+            member._worker.kill()
+
+    monkeypatch.setattr(DeviceRunner, "precompile", noted)
+    assert [row.status for row in run("left,right", n=[64, 128], confined=False)] == ["ok"] * 4
+    assert sorted(Counter(asked).values()) == [1, 2]
 
 
 def test_a_worker_that_lacks_memory_has_the_others_make_room(run, team):

@@ -99,6 +99,8 @@ def precompile(runner: SealedRunner, jobs: Sequence[Job], folder: Path | None, m
                     break
                 if row and _is_final(row, job):
                     runner.finished[job_key(job)] = row
+                elif row and row.hazard:  # What went wrong must leave no mark on the steps that usually come before.
+                    pool.send_away([owner])
             pool.forget_tuning(owner)  # What it chose on a busy device must not be what is timed.
             if not are_finished(own):
                 pool.lost.pop(owner, None)  # It held for later cases, and must not for the earlier ones.
