@@ -64,7 +64,9 @@ class Service:
         found = []
         for process in (child for server in self.process.children() for child in server.children()):
             with contextlib.suppress(psutil.Error):
-                found += [process] if process.cwd() == os.getcwd() and time.time() - process.create_time() > 2 else []
+                forks_sealed_ones = "candidate.start:preload" in " ".join(process.cmdline())
+                if process.cwd() == os.getcwd() and time.time() - process.create_time() > 2 and not forks_sealed_ones:
+                    found.append(process)
         return sorted(found, key=lambda process: process.pid)
 
     def cpu_seconds(self):

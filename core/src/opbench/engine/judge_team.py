@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from attrs import evolve
@@ -32,6 +32,7 @@ class JudgeTeam(DeviceRunner):
         super().__init__(platform, device_id, spawn=spawn)
         self._new_partner = functools.partial(DeviceRunner, platform, device_id, spawn=spawn)
         self._partners: list[DeviceRunner] = []
+        self._run: tuple[Sequence[Job], Path | None] = (), None
         self._member_of: dict[Hashable, DeviceRunner] = {}
         """By `_implementation`."""
         self._to_retry: dict[DeviceRunner, dict[Hashable, Job]] = {}
@@ -103,7 +104,7 @@ class JudgeTeam(DeviceRunner):
             loads[member] += len(own)
 
     def _member(self, job: Job) -> DeviceRunner:
-        return self._member_of.get(_implementation(job), self)
+        return self._member_of.get(_implementation(job), self) if job.settings.sealed else self
 
     def _members(self, sealed: Sequence[Job]) -> list[DeviceRunner]:
         """As many as these jobs keep busy, and as the cores and the device's memory allow."""
@@ -133,5 +134,19 @@ def _implementation(job: Job) -> Hashable:
 
 
 def _side_by_side(function: Callable[[DeviceRunner], None], members: Sequence[DeviceRunner]) -> None:
-    with ThreadPoolExecutor(max(len(members), 1)) as threads:
-        list(threads.map(function, members))
+    """In daemon threads, unlike a pool's, so that an exit need not wait for a batch."""
+    errors: list[BaseException] = []
+
+    def call(member: DeviceRunner) -> None:
+        try:
+            function(member)
+        except BaseException as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=call, args=(member,), daemon=True) for member in members]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]

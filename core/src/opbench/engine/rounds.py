@@ -21,7 +21,7 @@ def run_rounds(runner: DeviceRunner, groups: Sequence[Sequence[Job]]) -> Iterato
             {index: group[index] for index, earlier in enumerate(rounds) if not earlier or earlier[-1].timing}
             for group, rounds in zip(groups, history, strict=True)
         ]
-        runner.precompile([job for jobs in going for job in jobs.values()])
+        runner.precompile([job if number == 1 else _without_hazards(job) for jobs in going for job in jobs.values()])
         for jobs, rounds in zip(going, history, strict=True):
             for index, row in zip(jobs, _run_round(runner, list(jobs.values()), number), strict=True):
                 rounds[index].append(row)
@@ -35,11 +35,15 @@ def _run_round(runner: DeviceRunner, jobs: Sequence[Job], number: int) -> list[R
         return []
     if number == 1:
         return runner.run(jobs)
-    rows = runner.run([evolve(job, settings=evolve(job.settings, hazards=False)) for job in jobs])
+    rows = runner.run([*map(_without_hazards, jobs)])
     return [
         evolve(row, settings=job.settings, flags=tuple(flag for flag in row.flags if flag != "no_hazards"))
         for job, row in zip(jobs, rows, strict=True)
     ]
+
+
+def _without_hazards(job: Job) -> Job:
+    return evolve(job, settings=evolve(job.settings, hazards=False))
 
 
 def merge_rounds(rounds: Sequence[Result]) -> Result:

@@ -105,8 +105,9 @@ def precompile(runner: SealedRunner, jobs: Sequence[Job], folder: Path | None, m
             if not are_finished(own):
                 pool.lost.pop(owner, None)  # It held for later cases, and must not for the earlier ones.
                 pool.start([] if is_lone else own[:1])
-            elif owner and all(job.settings.check_only for job in own) and (not is_lone or are_finished(untrusted)):
-                pool.send_away([owner])
+            elif owner and all(job.settings.check_only for job in own):
+                is_needed = is_lone and not lane and not are_finished(untrusted)  # It does what other lanes leave.
+                pool.send_away([] if is_needed else [owner])
             pool.dismiss_if_crowded(owner)
             active.leave(owner)
 
