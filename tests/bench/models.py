@@ -254,6 +254,8 @@ def rivals(name, folder):
     variants, figures = ["opbench", "compile", *(["liger_plain_loss", "liger_fused_loss"] if has_liger else [])], {}
     for which in variants:
         figures |= in_new_process(rival, name, folder, which)[0]
+    if failed := [which for which in variants if which not in figures]:
+        return figures, {f"{which} ran": False for which in failed}
     times = {which: own["ms"] for which, own in figures.items()}
     told = json.loads((folder / "choices.json").read_text())["step"]
     gap = (told["before_ms"] - told["after_ms"]) - (times["eager"] - times["opbench"])
@@ -263,7 +265,7 @@ def rivals(name, folder):
     }
     if name == "llama_training" and not is_small:
         targets["1.35× eager"] = times["eager"] / times["opbench"] >= 1.35
-        targets["faster than every rival"] = times.keys() > {*variants} and min(times, key=times.get) == "opbench"
+        targets["faster than every rival"] = min(times, key=times.get) == "opbench"
     return figures, targets
 
 

@@ -47,8 +47,8 @@ def test_a_large_gain_within_noise_is_measured_afresh_for_longer(monkeypatch, af
     assert budgets == [1, 5][: len(afters)]
 
 
-def choice(name, module="norm"):
-    return SimpleNamespace(swap=Swap(op=name, backend="b", case={}, mode="fwd", modules=(module,)))
+def choice(name):
+    return SimpleNamespace(swap=Swap(op=name, backend="b", case={}, mode="fwd", modules=("norm",)))
 
 
 def proof_with(monkeypatch, time_steps):
@@ -77,3 +77,13 @@ def test_a_gain_within_noise_is_kept_only_as_part_of_a_proven_one(monkeypatch, s
     final = trying.together(trying.best_of_each([[choice("a")], [choice("b")]]), [])
     assert "".join(each.swap.op for each in (final.choices if final else ())) == kept
     assert sorted(swap.op for swap in trying.left_out) == sorted({"a", "b"} - set(kept))
+
+
+def test_a_plan_that_fails_the_check_is_named_as_the_reason_once(monkeypatch):
+    trying = proof_with(
+        monkeypatch, lambda _, variants, *__, **___: [timing(100, 1), *[timing(80, 1)] * len(variants[1:])]
+    )
+    alone = trying.best_of_each([[choice("a")], [choice("b")]])
+    monkeypatch.setattr(proof.Proof, "_fault", lambda *_: "it is wrong")
+    assert trying.together(alone, []) is None
+    assert [swap.reason for swap in trying.left_out] == ["beside the others, it is wrong"] * 2

@@ -19,6 +19,7 @@ from opbench_models.applying import Applied
 from opbench_models.choices import Kernel
 from opbench_models.compiling import compiled_trials
 from opbench_models.outcome import Original
+from opbench_models.patterns import compiled
 from opbench_models.patterns.compiled import compiled_forward, repeated_blocks, signature
 from opbench_models.patterns.logits import defer_logits
 from opbench_models.patterns.settings import unchanged_from
@@ -253,15 +254,16 @@ def test_blocks_that_take_a_cache_are_not_compiled_but_their_parts_are():
 
 
 @pytest.mark.parametrize(
-    ("seconds", "does_whole_gain", "expected"),
+    ("seconds", "has_gradients", "does_whole_gain", "expected"),
     [
-        (math.inf, True, ["LlamaForCausalLM"]),
-        (math.inf, False, ["LlamaForCausalLM", "LlamaDecoderLayer"]),
-        (40, True, ["LlamaDecoderLayer"]),
-        (0, True, []),
+        (math.inf, False, True, ["LlamaForCausalLM"]),
+        (math.inf, True, True, ["LlamaDecoderLayer"]),
+        (math.inf, False, False, ["LlamaForCausalLM", "LlamaDecoderLayer"]),
+        (40, False, True, ["LlamaDecoderLayer"]),
+        (0, False, True, []),
     ],
 )
-def test_the_whole_model_is_compiled_if_there_is_time_and_else_its_blocks(seconds, does_whole_gain, expected):
+def test_a_model_is_compiled_whole_if_there_is_time_and_no_gradient(seconds, has_gradients, does_whole_gain, expected):
     model, tried = llama(num_hidden_layers=16), []
     account = SimpleNamespace(busy_us=1, shares=[SimpleNamespace(module="model.layers.0.mlp", mode="fwd", time_us=1)])
 
@@ -270,5 +272,38 @@ def test_the_whole_model_is_compiled_if_there_is_time_and_else_its_blocks(second
         return rivals[0] * does_whole_gain
 
     step = functools.partial(model, torch.randint(WORDS, (2, 9)), use_cache=False)
-    compiled_trials(model, step, account, SimpleNamespace(best_of_each=best_of_each), time.monotonic() + seconds)
+    proof = SimpleNamespace(best_of_each=best_of_each, left_out=[])
+    with torch.set_grad_enabled(has_gradients):
+        compiled_trials(model, step, account, proof, time.monotonic() + seconds)
     assert tried == expected
+    assert len(proof.left_out) == {math.inf: 0, 40: 1, 0: 2}[seconds]
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+def test_compiled_code_is_passed_over_while_a_hook_could_see_its_inside(monkeypatch, is_global):
+    monkeypatch.setattr(compiled, "_compiled", lambda _: lambda *_: "compiled")
+    block, x, counted = torch.nn.Sequential(torch.nn.Linear(4, 4)), torch.ones(1, 4), []
+    forward = compiled_forward(type(block).forward, {signature(block, (x,), {})}, counted.append)
+    assert forward(block, x) == "compiled"
+    register = torch.nn.modules.module.register_module_forward_hook if is_global else block[0].register_forward_hook
+    with register(lambda *_: x):
+        assert forward(block, x) is x
+    assert (forward(block, x), counted) == ("compiled", [True, False, True])
+
+
+def test_a_gradient_that_the_model_does_not_give_and_a_wrong_cache_change_the_outcome():
+    model, ids = llama(), torch.randint(WORDS, (2, 9))
+    model.spare = torch.nn.Parameter(torch.ones(1))
+
+    def spoil_cache(_, __, output):
+        output.past_key_values.layers[0].keys = -output.past_key_values.layers[0].keys
+
+    with kept(model, CPU) as rewind:
+        original = Original(model, lambda: model(ids, labels=ids).loss.backward(), rewind)
+        assert original.compare(original.outcome()).passed
+        for module, hook, named in [
+            (model.lm_head, lambda _, __, logits: logits + 0 * model.spare, "the gradient of spare"),
+            (model.model, spoil_cache, "keys"),
+        ]:
+            with module.register_forward_hook(hook):
+                assert named in original.compare(original.outcome()).reason

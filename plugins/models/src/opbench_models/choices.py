@@ -46,7 +46,10 @@ class Kernel:
 
 @frozen(kw_only=True)
 class CompiledBlocks:
-    """The modules of one class that run under `torch.compile`, each with the signatures of its proven calls."""
+    """The modules of one class that run under `torch.compile`, each with the signatures of its proven calls.
+
+    The model itself may be the one module.
+    """
 
     name: str
     signatures: dict[str, tuple[str, ...]]

@@ -104,7 +104,7 @@ def _result(model: nn.Module, account: Account, final: Trial | None, alone: Sequ
     result = ModelStep(model=type(model).__name__, account=account, before_ms=clock_ms, after_ms=clock_ms)
     if final is None:
         return result
-    saved = {id(trial.choices[0]): trial.saved_us for trial in alone}
+    saved = {id(trial.choices[0]): trial.saved_us if trial.helps else None for trial in alone}
     return evolve(
         result,
         before_ms=(final.before.median_us or 0) / 1000,

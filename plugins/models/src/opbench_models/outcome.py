@@ -45,7 +45,7 @@ class Original:
             first_inputs.remove()
 
         def note_output(_: nn.Module, _args: Any, output: Any) -> None:
-            found.update(_samples({"output": output}, "the model's "))
+            found.update(_samples({"output": output}, "the model's ", look_inside=True))
             first_output.remove()
 
         def note_gradient(name: str, weight: Tensor) -> None:
@@ -75,6 +75,9 @@ class Original:
         """Holds the outcome of a changed model against this one, by the usual rule."""
         if lacking := [name for name in self._expected if name not in other]:
             return Check(passed=False, output=lacking[0], reason=f"{lacking[0]} is missing")
+        # An optimizer passes over a weight without a gradient, but decays one whose gradient is zero.
+        if added := [name for name in other if name.startswith(_GRADIENT) and name not in self._truth]:
+            return Check(passed=False, output=added[0], reason=f"{added[0]} exists, though the model gives none")
         return merge_checks(check_close(other[name], truth, name=name) for name, truth in self._expected.items())
 
     @functools.cached_property
@@ -105,7 +108,7 @@ def _samples(tree: Mapping[str, Any], prefix: str, *, look_inside: bool = False)
             flat = tensor.detach().to_dense().flatten()
             stride = 1 if len(flat) <= _MOST_VALUES else len(flat) // _MOST_VALUES | 1  # Odd, to reach all columns.
             found[prefix + name] = flat[::stride].clone()
-            if look_inside:
+            if prefix == _INPUT:
                 found[f"{prefix}{name}.shape"] = torch.tensor([tensor.ndim, *tensor.shape])
     return found
 

@@ -25,6 +25,9 @@ _WORTHWHILE_SHARE, _SECOND_LOOK = 0.05, 5
 """A gain of this share that is within noise is measured afresh, for so many times as long."""
 _NOT_AGAIN = "its gain did not show a second time; if the machine was busy, try again when it is idle"
 
+Faults = list[tuple[tuple[Choice, ...], str]]
+"""Plans that are not right, and why."""
+
 
 @frozen(eq=False)
 class Trial:
@@ -50,7 +53,7 @@ class Trial:
 
     @property
     def is_hopeful(self) -> bool:
-        """Whether kernels gained a little. Such gains may add up to a sure one, but are not worth compiling for."""
+        """Whether kernels gained a little. Such gains may add up to a sure one. Compiled code must gain alone."""
         is_compiled = any(isinstance(choice, CompiledBlocks) for choice in self.choices)
         return not is_compiled and self.saved_us > LEAST_GAIN * (self.before.median_us or 0)
 
@@ -88,13 +91,16 @@ class Proof:
         """Of each list of rivals, the first that helps on its own, or else the most hopeful."""
         best, waiting = [], [(list(choices), list[Trial]()) for choices in rivals if choices]
         while waiting:
-            trials = {id(each.choices[0]): each for each in self._trials([(choices[0],) for choices, _ in waiting])}
+            timed, faults = self._trials([(choices[0],) for choices, _ in waiting])
+            self.left_out += [evolve(plan[0].swap, reason=fault) for plan, fault in faults]
+            trials = {id(each.choices[0]): each for each in timed}
             for choices, tried in waiting:
                 tried += filter(None, [trials.get(id(choices.pop(0)))])
                 if not choices or (tried and tried[-1].helps):
                     choices.clear()
-                    kept = sorted(tried, key=lambda trial: (trial.helps, trial.saved_us))[-1:]
-                    best += (kept := [trial for trial in kept if trial.helps or trial.is_hopeful])
+                    gaining = (trial for trial in tried if trial.helps or trial.is_hopeful)
+                    kept = sorted(gaining, key=lambda trial: (trial.helps, trial.saved_us))[-1:]
+                    best += kept
                     self.left_out += [_left_out(trial, trial.verdict) for trial in tried if trial not in kept]
             waiting = [entry for entry in waiting if entry[0]]
         return best
@@ -103,35 +109,39 @@ class Proof:
         """The best of some plans if it helps, measured afresh, since a winner's own figure flatters it."""
         alone = [*kernels, *compiled]
         sure = [trial for trial in alone if trial.helps]
-        picks = [kernels, alone]
-        # Within a compiled model kernels cost nothing, and they serve its other shapes.
-        if not any("" in trial.choices[0].swap.modules for trial in compiled):
-            picks += [sure, sorted(sure, key=lambda trial: -trial.saved_us)[:1]]
+        # Within a compiled model no kernel runs. Those that help by themselves stay, for its other shapes.
+        is_whole = any(trial.choices[0].swap.modules == ("",) for trial in compiled)
+        best = sorted(sure, key=lambda trial: -trial.saved_us)[:1]
+        picks = [kernels, sure] if is_whole else [kernels, alone, sure, best]
         plans = list({tuple(pick): tuple(trial.choices[0] for trial in pick) for pick in picks if pick}.values())
+        faults: Faults = []
         if len(plans) > 1:
-            plans = [each.choices for each in sorted(self._trials(plans), key=lambda trial: -trial.saved_us)[:1]]
-        final = next((trial for trial in self._trials(plans, lead_in=True) if trial.helps), None)
+            trials, faults = self._trials(plans)
+            plans = [each.choices for each in sorted(trials, key=lambda trial: -trial.saved_us)[:1]]
+        trials, last_faults = self._trials(plans, lead_in=True)
+        final = next((trial for trial in trials if trial.helps), None)
         for trial in alone:
-            if not (final and any(choice is trial.choices[0] for choice in final.choices)):
-                reason = "it helps alone, but not beside the others" if final else _NOT_AGAIN
-                self.left_out.append(_left_out(trial, reason if trial.helps else trial.verdict))
+            if not (final and _is_among(trial, final.choices)):
+                reasons = [f"beside the others, {why}" for plan, why in faults + last_faults if _is_among(trial, plan)]
+                usual = "it helps alone, but not beside the others" if final else _NOT_AGAIN
+                self.left_out.append(_left_out(trial, next(iter(reasons), usual) if trial.helps else trial.verdict))
         return final
 
-    def _trials(self, plans: Sequence[tuple[Choice, ...]], *, lead_in: bool = False) -> list[Trial]:
-        """Those of the plans that are right. All take turns with the model's own code."""
-        right = []
+    def _trials(self, plans: Sequence[tuple[Choice, ...]], *, lead_in: bool = False) -> tuple[list[Trial], Faults]:
+        """The plans that are right, which all take turns with the model's own code, and the others."""
+        right, faults = [], []
         for plan in plans:
             applied = Applied(self._model, plan, self._device)
-            if not (reason := self._fault(applied)):
+            if reason := self._fault(applied):
+                faults.append((plan, reason))
+            else:
                 right.append((plan, applied))
-            elif len(plan) == 1:
-                self.left_out.append(evolve(plan[0].swap, reason=reason))
         budget = self._budget * (1 + lead_in)
         trials = self._timed(right, budget, lead_in=lead_in)
         if unclear := [entry for entry, trial in zip(right, trials, strict=True) if trial.is_unclear]:
             trials = [trial for trial in trials if not trial.is_unclear]
             trials += self._timed(unclear, _SECOND_LOOK * budget, lead_in=lead_in)
-        return trials
+        return trials, faults
 
     def _timed(
         self, plans: Sequence[tuple[tuple[Choice, ...], Applied]], budget: float, *, lead_in: bool
@@ -159,3 +169,7 @@ class Proof:
 
 def _left_out(trial: Trial, reason: str) -> Swap:
     return evolve(trial.choices[0].swap, reason=reason)
+
+
+def _is_among(alone: Trial, plan: Sequence[Choice]) -> bool:
+    return any(choice is alone.choices[0] for choice in plan)

@@ -40,7 +40,7 @@ class Series:
     """The samples of one callable.
 
     `turn` wraps every use of it. It may swallow an exception, after which `failed` is true and the series left out.
-    `check` looks at the last call's result, outside any timing. Unless it `rests`, the device stays hot between turns.
+    `check` looks at the last call's result, outside any timing. With `rests`, the device cools after each turn.
     """
 
     def __init__(

@@ -6,14 +6,15 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_flatten
 
-from opbench_models.patterns.base import Function
-from opbench_models.patterns.settings import is_replaced
+from opbench_models.patterns.base import Function, autocast_of
+from opbench_models.patterns.settings import GLOBAL_HOOKS, hook_tables, is_replaced
 
 BACKEND = "torch-compile"
 
@@ -23,8 +24,9 @@ def signature(module: nn.Module, args: Any, kwargs: Any) -> str | None:
     leaves, parts = tree_flatten((args, dict(sorted(kwargs.items()))))[0], [sorted(kwargs), len(args)]
     for leaf in leaves:
         if type(leaf) in (torch.Tensor, nn.Parameter):
-            autocast = torch.is_autocast_enabled(leaf.device.type)
-            parts.append([leaf.shape, leaf.stride(), leaf.dtype, leaf.device.type, leaf.requires_grad, autocast])
+            parts.append(
+                [leaf.shape, leaf.stride(), leaf.dtype, leaf.device.type, leaf.requires_grad, autocast_of(leaf)]
+            )
         elif leaf is None or isinstance(leaf, int | float | str):
             parts.append([leaf])
         else:
@@ -34,9 +36,18 @@ def signature(module: nn.Module, args: Any, kwargs: Any) -> str | None:
 
 @contextlib.contextmanager
 def signatures_of(module: nn.Module) -> Iterator[set[Any]]:
-    """Collects the signatures of a module's calls."""
+    """Collects the signatures of a module's calls, with `None` for any that may not be compiled.
+
+    Compiled code hides from autograd how its outputs depend on each other, so only one of them may need a gradient.
+    """
     seen: set[Any] = set()
-    with module.register_forward_pre_hook(lambda *call: seen.add(signature(*call)), with_kwargs=True):
+
+    def note_output(_: nn.Module, _args: Any, output: Any) -> None:
+        if len({id(tensor) for _, tensor in tensors_within(output) if tensor.requires_grad}) > 1:
+            seen.add(None)
+
+    before = module.register_forward_pre_hook(lambda *call: seen.add(signature(*call)), with_kwargs=True)
+    with before, module.register_forward_hook(note_output):
         yield seen
 
 
@@ -71,11 +82,21 @@ def _is_deep(kind: type, modules: Mapping[str, nn.Module], usable: Collection[st
 
 
 def compiled_forward(forward: Function, signatures: Collection[str], count: Callable[[bool], object]) -> Function:
-    """A forward method that runs compiled for the calls that were proven, and else does what `forward` does."""
+    """A forward method that runs compiled for the calls that were proven, and else does what `forward` does.
+
+    Compiled code would skip a global hook, and give no gradient to a tensor that a part's hook has kept.
+    """
+    hooks = WeakKeyDictionary[nn.Module, list[Any]]()
+
+    def is_hooked(module: nn.Module) -> bool:
+        if module not in hooks:
+            parts = (part for part in module.modules() if part is not module)
+            hooks[module] = [*GLOBAL_HOOKS, *(table for part in parts for table in hook_tables(part))]
+        return any(hooks[module])
 
     def swapped_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
-            count(is_proven := signature(module, args, kwargs) in signatures)
+            count(is_proven := signature(module, args, kwargs) in signatures and not is_hooked(module))
             if is_proven:
                 return _compiled(type(module).forward)(module, *args, **kwargs)
         return forward(module, *args, **kwargs)
@@ -87,6 +108,6 @@ def compiled_forward(forward: Function, signatures: Collection[str], count: Call
 def _compiled(forward: Function) -> Function:
     """The module is an argument, so all layers share one compilation. Dropout draws what it does in eager code."""
     compiled = torch.compile(forward, dynamic=False, options={"fallback_random": True})
-    # By default torch would pass over a hook that is added to a part of the block later, or to one layer alone.
+    # By default torch would pass over the hooks of a part that is added later.
     minding_hooks: Function = torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)(compiled)
     return minding_hooks

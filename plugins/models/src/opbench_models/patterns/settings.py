@@ -6,9 +6,14 @@ from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import Any
 
 from torch import nn
+from torch.nn.modules import module as all_modules
 
 SWAPPED = "is_swapped_by_opbench"
 """An attribute of each forward method that `apply` puts in."""
+hook_tables = attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = [
+    getattr(all_modules, f"_global_{kind}_hooks") for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
 _PLAIN = (bool, int, float, str, NoneType, FunctionType, BuiltinFunctionType)
 _IGNORED = {"forward", *vars(nn.Module())}
 
@@ -78,6 +83,6 @@ def _configured(module: nn.Module) -> list[str]:
 
 
 def _is_hooked(module: nn.Module) -> bool:
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    if any(hook_tables(module)) or any(GLOBAL_HOOKS):
         return True
     return "forward" in module.__dict__ and is_replaced(module) and not is_swapped(module)
