@@ -1,7 +1,9 @@
 """FlashInfer's block-scaled fp8 product, and its fused mixture of experts."""
 
+import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import flashinfer
 import torch
@@ -14,6 +16,8 @@ from opbench_flashinfer.limits import require
 
 _HOPPER = (9, 0)
 _SCALES_A_LOAD = 4
+_MOST_TUNED_TOKENS = 8192
+"""The same in every call: the library heeds a value only once, and would later use another's kernels."""
 
 
 def build_matmul(case: Case) -> Callable[..., Any]:
@@ -36,10 +40,25 @@ def prepare_matmul(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Ten
 
 def build_moe(case: Case) -> Callable[..., Tensor]:
     """The backend of `moe` for a case."""
-    if torch.cuda.get_device_capability(case.device) < _HOPPER:
+    if (capability := torch.cuda.get_device_capability(case.device)) < _HOPPER:
         raise Unsupported("needs compute capability 9.0 or higher")
     require(case, num_tokens=1, hidden_size=8, moe_inter=8)
+    _require_built("".join(map(str, capability)))
     return _moe
+
+
+def _require_built(architecture: str) -> None:
+    """A first call would compile hundreds of CUTLASS files, and the job would time out without saying why."""
+    try:
+        with mock.patch.dict(os.environ, FLASHINFER_DISABLE_JIT="1"):
+            flashinfer.fused_moe.core.get_cutlass_fused_moe_module(architecture)
+    except flashinfer.jit.MissingJITCacheError as missing:
+        if not missing.spec.is_compiled:  # It also raises for what it has built before, since that may be stale.
+            build = f"from flashinfer.fused_moe import core; core.get_cutlass_fused_moe_module('{architecture}')"
+            raise Unsupported(
+                "its kernels take longer to build than a job may. Get them with `flashinfer install-jit-cache-wheel`, "
+                f'or build them once with `python -c "{build}"`'
+            ) from None
 
 
 def prepare_moe(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> dict[str, Tensor]:
@@ -51,14 +70,20 @@ def prepare_moe(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk
         "fc1_expert_weights": packed(gate_up.roll(down.shape[2], 1)),
         "fc2_expert_weights": packed(down),
     }
-    with flashinfer.autotune():
+    bucket = flashinfer.fused_moe.utils.map_to_hybrid_bucket(len(x), _MOST_TUNED_TOKENS)
+    with flashinfer.autotune(tuning_buckets=(bucket,)):  # By default it tunes for every smaller batch too.
         _moe(**arguments)
     return arguments
 
 
 def _moe(input: Tensor, **experts: Tensor) -> Tensor:
-    output, most_tokens = torch.empty_like(input), 1 << (len(input) - 1).bit_length()
+    output = torch.empty_like(input)
     flashinfer.cutlass_fused_moe(
-        input, **experts, output_dtype=input.dtype, quant_scales=None, output=output, tune_max_num_tokens=most_tokens
+        input,
+        **experts,
+        output_dtype=input.dtype,
+        quant_scales=None,
+        output=output,
+        tune_max_num_tokens=_MOST_TUNED_TOKENS,
     )
     return output
