@@ -1,25 +1,30 @@
-"""Does the untimed part of many candidates' jobs at once: their starts, their compiling and their untimed cases.
+"""Does the untimed part of many candidates' jobs at once: their starts, compiling, hazards and untimed cases.
 
 A lone candidate's jobs are shared among several processes, its lanes. Nothing is timed meanwhile. Each job is asked for
 afterwards as usual, so whatever is left undone here is done then.
 """
 
+import contextlib
+import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import torch
 
 from opbench.authoring.platform import Platform
 from opbench.model.identity import job_key
 from opbench.model.job import Job
 from opbench.model.result import Result
 from opbench.processes.tools import usable_cores
+from opbench.worker.hazards.runner import try_hazards
 from opbench.worker.job.case_runner import CaseRunner
 from opbench.worker.job.failures import shortages
 from opbench.worker.job.steps import STEPS, build_between_guard_bands
 from opbench.worker.registry import registry
-from opbench.worker.sealed.judge.pool import Owner, is_confined, owner_of
+from opbench.worker.sealed.judge.pool import Owner, ProcessPool, is_confined, owner_of
 from opbench.worker.sealed.judge.sealed_runner import SealedRunner
 from opbench.worker.sealed.judge.sealed_target import SealedTarget
 
@@ -31,10 +36,10 @@ _UNDISTURBED_SHARE = 0.9
 
 
 class ActiveCandidates:
-    """The implementations that are not yet through their jobs."""
+    """The implementations that are not yet through their jobs. Without `knows_all`, other workers have more."""
 
-    def __init__(self, owners: Iterable[Owner | None]) -> None:
-        self._present, self._last_left = set(owners), time.monotonic()
+    def __init__(self, owners: Iterable[Owner | None], *, knows_all: bool = True) -> None:
+        self._present, self._last_left, self._knows_all = set(owners), time.monotonic(), knows_all
 
     def leave(self, owner: Owner | None) -> None:
         """Notes that one, or one of its lanes, is through."""
@@ -44,75 +49,103 @@ class ActiveCandidates:
 
     def has_left_one_alone(self, seconds: float) -> bool:
         """Whether only one has been active for so long."""
-        return len(set(map(_implementation, self._present))) == 1 and time.monotonic() - self._last_left >= seconds
+        is_alone = self._knows_all and len(set(map(_implementation, self._present))) == 1
+        return is_alone and time.monotonic() - self._last_left >= seconds
 
 
 def _implementation(owner: Owner | None) -> Owner | None:
     return owner and owner._replace(lane=0)
 
 
-def precompile(runner: SealedRunner, jobs: Sequence[Job], folder: Path | None) -> None:
-    """Has a thread for each process take it through its jobs, in order, as far as they need no clock."""
+def precompile(runner: SealedRunner, jobs: Sequence[Job], folder: Path | None, members: int = 1) -> None:
+    """Has a thread for each process take it through its jobs, in order, as far as they need no clock.
+
+    `members` is how many workers are doing so on the device.
+    """
     pool, platform = runner.pool, runner.platform
-    cores = max(usable_cores() - _RESERVED_CORES, _FEWEST_TOGETHER)
+    pool.members = members
+    cores = max(math.ceil((usable_cores() - _RESERVED_CORES) / members), _FEWEST_TOGETHER)
     untrusted = [job for job in jobs if not job.trusted]
-    is_lone = pool.lanes > 0 and len(set(map(owner_of, untrusted))) == 1
+    is_lone = members == 1 and pool.lanes > 0 and len(set(map(owner_of, untrusted))) == 1
     # Unconfined, they would share the user's own caches.
     has_lanes = is_lone and is_confined(untrusted[0])
-    lane_of = _lanes_by_dtype(untrusted, min(cores, pool.lanes)) if has_lanes else {}
+    lane_of = _lanes_by_dtype(runner, untrusted, min(cores, pool.lanes)) if has_lanes else {}
     jobs_of: dict[Owner | None, list[Job]] = defaultdict(list)
     for job in jobs:
         jobs_of[owner_of(job, lane_of.get(job.case.get("dtype"), 0))].append(job)
     width = min(cores, pool.room, len(jobs_of.keys() - {None}))
-    if width < _FEWEST_TOGETHER and not is_lone:
+    is_worthwhile = width >= _FEWEST_TOGETHER or members > 1
+    if not (is_worthwhile or is_lone):
         return
     with pool.lock:
         pool.turn_to({job.op for job in jobs})
         wants_spares = is_lone and pool.use_spares(untrusted[0], width)
-        shortages_before, active = shortages(platform), ActiveCandidates(jobs_of)
-    if width < _FEWEST_TOGETHER and not wants_spares:
+        shortages_before, active = shortages(platform), ActiveCandidates(jobs_of, knows_all=members == 1)
+    if not (is_worthwhile or wants_spares):
         return
+
+    def are_finished(some: Sequence[Job]) -> bool:
+        return all(job_key(job) in runner.finished for job in some)
 
     def take_through(owner: Owner | None) -> None:
         own, lane = jobs_of[owner], owner.lane if owner else 0
         with pool.lock:
-            pool.start(own[:1], lane)
+            pool.start_in_turn(own[0], lane)
             for job in own:
                 row = _run_ahead(runner, job, folder, lane)
                 lacked_memory = pool.shortages.pop(owner, 0) or shortages(platform) > shortages_before
                 if lacked_memory or (row and _may_be_anothers_fault(row, active)):
                     runner.forget_hazards(job)
                     break
-                if row and row.status != "error":  # A library may give that too for want of memory.
+                if row and _is_final(row, job):
                     runner.finished[job_key(job)] = row
-            waiting = untrusted if is_lone and owner else own
-            unfinished = not lane and any(job_key(job) not in runner.finished for job in waiting)
-            pool.lost.pop(owner, None)  # It held for later cases, and must not for the earlier ones still to be timed.
-            if owner and (not unfinished or pool.has_tuned(owner)):
-                pool.dismiss([owner])  # What it chose on a busy device must not be what is timed.
-            if unfinished and not is_lone:
-                pool.start(own[:1])
+                elif row and row.hazard:  # What went wrong must leave no mark on the steps that usually come before.
+                    pool.send_away([owner])
+            pool.forget_tuning(owner)  # What it chose on a busy device must not be what is timed.
+            if not are_finished(own):
+                pool.lost.pop(owner, None)  # It held for later cases, and must not for the earlier ones.
+                pool.start([] if is_lone else own[:1])
+            elif owner and all(job.settings.check_only for job in own):
+                is_needed = is_lone and not lane and not are_finished(untrusted)  # It does what other lanes leave.
+                pool.send_away([] if is_needed else [owner])
             pool.dismiss_if_crowded(owner)
             active.leave(owner)
 
-    with ThreadPoolExecutor(width + (None in jobs_of), initializer=_enter_device, initargs=(platform,)) as threads:
+    threads = ThreadPoolExecutor(width + (None in jobs_of), initializer=_enter_device, initargs=(platform,))
+    with _side_by_side(pool, platform, max(cores // max(width, 1), 1), is_hasty=not is_lone), threads:
         working = threads.map(take_through, sorted(jobs_of, key=bool))
         if wants_spares:  # Now, while the device is not timing and the compilers are what is waited for.
             with pool.lock:
                 pool.start_spares(width)
         list(working)
     with pool.lock:
-        pool.await_quiet()
+        if is_lone and not are_finished(untrusted):
+            pool.lost.clear()
+        if wants_spares or members > 1:  # Otherwise that can wait until this worker times something.
+            pool.await_quiet()
         platform.release_memory()
 
 
-def _lanes_by_dtype(jobs: Sequence[Job], lanes: int) -> dict[object, int]:
+@contextlib.contextmanager
+def _side_by_side(pool: ProcessPool, platform: Platform, cores_each: int, *, is_hasty: bool) -> Iterator[None]:
+    """Beside compilers, the host's truths take far longer on many threads than on a few."""
+    usual, pool.is_hasty = torch.get_num_threads(), is_hasty
+    torch.set_num_threads(min(cores_each, usual) if platform.asynchronous else usual)
+    try:
+        yield
+    finally:
+        pool.is_hasty = False
+        torch.set_num_threads(usual)
+
+
+def _lanes_by_dtype(runner: SealedRunner, jobs: Sequence[Job], lanes: int) -> dict[object, int]:
     """Shares out a lone candidate's dtypes, which have no kernel and no round of hazards in common.
 
     Only timed ones leave lane 0. Its process meets those when it is timed, so one process still sees every dtype.
     """
     timed = dict.fromkeys(job.case.get("dtype") for job in jobs if not _is_untimed(job))
-    return {dtype: index % lanes for index, dtype in enumerate(timed)}
+    # Its held-out cases come later, and go the same way.
+    return runner.lanes.setdefault(owner_of(jobs[0]), {dtype: index % lanes for index, dtype in enumerate(timed)})
 
 
 def _is_untimed(job: Job) -> bool:
@@ -122,16 +155,20 @@ def _is_untimed(job: Job) -> bool:
 
 
 def _run_ahead(runner: SealedRunner, job: Job, folder: Path | None, lane: int) -> Result | None:
-    """The job's row, if what needs no clock already ends it."""
+    """The job's row after the steps that need no clock."""
     if _is_untimed(job):
         return runner.run_steps(job, folder, STEPS, lane)
-    if job.trusted or job.settings.allow_torch:
-        return None  # torch's compiler would keep on disk what it had tuned on a busy device.
-    row = runner.run_steps(job, folder, (build_between_guard_bands, *(() if lane else (_start_timer,))), lane)
-    if row.status != "ok":
-        return row
+    if job.backend != "torch" if job.trusted else job.settings.allow_torch and not is_confined(job):
+        return None  # torch's compiler would keep in the user's cache what it had tuned on a busy device.
+    steps = build_between_guard_bands, *(() if lane else (_start_timer,)), try_hazards
+    row = runner.run_steps(job, folder, steps, lane)
     runner.compile_sec[job_key(job)] = row.compile_sec
-    return None
+    return row
+
+
+def _is_final(row: Result, job: Job) -> bool:
+    """A library may give an error for want of memory. A hazard counts only if the other steps are passed."""
+    return row.status != "error" and (_is_untimed(job) or not (row.status == "ok" or row.hazard))
 
 
 def _start_timer(case: CaseRunner) -> None:

@@ -39,7 +39,7 @@ _ENTRY = "opbench.worker.sealed.candidate.start:start"
 _IF_DENIED = f"; if confinement denies it something, see {access.PATHS_VARIABLE} in the manual"
 _START_SECONDS = 120
 _END_SECONDS = 10
-_LARGEST_KEPT_BUFFER = 2**25
+_LARGEST_KEPT_BUFFER = 2**29
 _ROOM_FOR_PADDING = 2**16
 
 
@@ -90,7 +90,8 @@ class SealedProcess:
             self._home = Scratch(within=folder) if has_siblings else self.scratch
             environment = clean.environment() | access.private_variables(folder, self._home.path)
         self._child = Child(_ENTRY, spawn=platform.device.spawn, environment=environment, probe=probe, clean=clean)
-        self._child.send(confinement=confinement, platform=platform.name, device=platform.device.id, preload=preload)
+        place = {"platform": platform.name, "device": platform.device.id}
+        self._child.send(confinement=confinement, **place, preload=preload, is_spare=code == access.NO_CODE)
         self._progress, self._watchdog = Progress(code.files if code else ()), Watchdog(self._child.kill)
         with self._progress.their_end as pipe:
             self._child.send_descriptor(pipe.fileno())
@@ -100,7 +101,7 @@ class SealedProcess:
         self._pid: int | None = None
         self._buffer: shared_buffer.SharedBuffer | None = None
         self._timeout = self._seconds_left = 0.0
-        self.closed = self.crosses_host = False
+        self.closed = self.crosses_host = self.has_hung = False
         self.has_read_a_clock = False
         """True once its code has timed something, as an autotuner does."""
 
@@ -244,6 +245,7 @@ class SealedProcess:
                         "timeout", f"no result after {self._timeout:g} s; `timeout` sets the limit"
                     ) from None
                 if deadline.found_hang:
+                    self.has_hung = True
                     reason = (
                         f"the code hung for {hang_timeout:g} s{self._progress.place}; `hang_timeout` sets the limit"
                     )
