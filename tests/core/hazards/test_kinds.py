@@ -359,7 +359,7 @@ def test_raising_on_every_hazard_is_no_way_to_pass():
     builds = iter([scale])
     once = Implementation(op="scale", backend="mine", build=lambda _: next(builds))
     row = check(SCALE, {"mine": once})["mine"]
-    assert (row.status, row.hazard) == ("error", "held_result")
+    assert (row.status, row.hazard) == ("error", "repeated")
 
 
 def test_a_hazard_that_the_op_fails_on_leaves_a_trace():

@@ -75,6 +75,23 @@ BACKENDS = """
         time.sleep(2)
         return blend
 
+    def wrong_but_disturbed(disturbance):
+        def build(case):
+            if case["n"] != 4096 and (MEETING / "beside").exists():
+                raise disturbance
+            return blend if case["n"] == 4096 else lambda x, y: blend(y, x)
+        return build
+
+    calls, buffers = [], {{}}
+
+    def with_one_buffer_when_warm(x, y):
+        calls.append(1)
+        out = blend(x, y).numpy()
+        if len(calls) > 150:
+            np.copyto(kept := buffers.setdefault(out.shape, out), out)
+            return torch.from_numpy(kept)
+        return torch.from_numpy(out)
+
     def read_the_clock():
         return time.perf_counter()
 
@@ -87,6 +104,9 @@ BACKENDS = """
         yield Implementation(op="blend", backend="killed_once", candidate="a.py", build=killed_once)
         yield Implementation(op="blend", backend="slow", candidate="b.py", build=slow)
         yield Implementation(op="blend", backend="greedy", build=lambda case: lambda x, y: bytearray(2**60))
+        yield Implementation(op="blend", backend="raising", build=wrong_but_disturbed(RuntimeError("no handle")))
+        yield Implementation(op="blend", backend="short", build=wrong_but_disturbed(MemoryError()))
+        yield Implementation(op="blend", backend="warm", build=lambda case: with_one_buffer_when_warm)
         for name in ("one", "other"):
             yield Implementation(op="blend", backend=name, build=stalling(name))
 """
@@ -145,6 +165,20 @@ def test_code_that_is_slow_beside_another_gets_its_whole_time_alone(run, meeting
     assert len(list(meeting.glob("slow-*"))) == 2
 
 
+def test_what_passes_hazards_only_beside_others_or_before_its_timing_fails(run, meeting, monkeypatch):
+    precompile = DeviceRunner.precompile
+
+    def marked(*arguments):
+        (meeting / "beside").touch()
+        precompile(*arguments)
+        (meeting / "beside").unlink()
+
+    monkeypatch.setattr(DeviceRunner, "precompile", marked)
+    rows = run("raising,short,warm,plain", hazards=True, repeat=160, confined=False)
+    assert [row.status for row in rows] == ["mismatch", "mismatch", "mismatch", "ok"]
+    assert rows[2].hazard == "held_result"
+
+
 @pytest.fixture
 def team(monkeypatch):
     """Has even this machine share two implementations among two workers."""
@@ -158,6 +192,7 @@ def test_workers_prepare_their_shares_together_and_once_more_after_a_kill(run, t
 
     def noted(member, *arguments):
         asked.append(member)
+        assert arguments[-1] == 2
         precompile(member, *arguments)
         if member is asked[0] and asked.count(member) == 1:
             member._worker.kill()

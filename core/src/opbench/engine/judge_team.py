@@ -37,6 +37,8 @@ class JudgeTeam(DeviceRunner):
         """By `_implementation`."""
         self._to_retry: dict[DeviceRunner, dict[Hashable, Job]] = {}
         """The jobs that each member has yet to run, until it has had a second head start on them."""
+        self._working = 1
+        """How many members have a share of the batch."""
         self.make_room = functools.partial(self._make_room_for, self)
 
     def begin(self, jobs: Sequence[Job], folder: Path | None) -> None:
@@ -51,11 +53,12 @@ class JudgeTeam(DeviceRunner):
         sealed = [job for job in jobs if job.settings.sealed and not job.unsupported]
         self._share_out(sealed)
         shares = grouped(sealed, self._member)
+        self._working = len(shares)
         self._to_retry = {member: {job_key(job): job for job in own} for member, own in shares.items()}
 
         def head_start(member: DeviceRunner) -> None:
             try:
-                DeviceRunner.precompile(member, shares[member], len(shares))
+                DeviceRunner.precompile(member, shares[member], self._working)
             except OpbenchError:  # A device may admit no further process.
                 if member is self:
                     raise
@@ -66,7 +69,7 @@ class JudgeTeam(DeviceRunner):
 
     def run(self, jobs: Sequence[Job]) -> list[Result]:
         for member in [member for member in self._to_retry if member.was_killed]:
-            DeviceRunner.precompile(member, list(self._to_retry.pop(member).values()))
+            DeviceRunner.precompile(member, list(self._to_retry.pop(member).values()), self._working)
         rows: dict[int, Result] = {}
         floor_binds = True
         baselines_first = sorted(range(len(jobs)), key=lambda index: not jobs[index].trusted)

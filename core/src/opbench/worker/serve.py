@@ -147,6 +147,7 @@ class Requests:
         self._sealed.reset()
         forget_payload()
         self._state.hazard_outcomes.clear()
+        self._state.doubtful_hazards.clear()
         gc.collect()
         self._state.platform.release_memory()
 

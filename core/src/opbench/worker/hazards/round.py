@@ -18,7 +18,8 @@ from opbench.worker.devices import torch_compile
 from opbench.worker.hazards import cases, cost
 from opbench.worker.hazards.backend import BackendOnTrial
 from opbench.worker.hazards.cases import Params
-from opbench.worker.hazards.table import HazardTable, HazardTrial
+from opbench.worker.hazards.conditions import Condition
+from opbench.worker.hazards.table import OF_WARM_CODE, HazardTable, HazardTrial
 from opbench.worker.job.case_runner import NewTarget
 from opbench.worker.job.failures import JobFailed, shortages
 from opbench.worker.job.job_state import JobContext, JobState, as_failure, declared_limits
@@ -79,6 +80,14 @@ class HazardRound:
             trial = HazardTrial(hazard=HOST_TRUTH, params=params, variation=_ON_THE_HOST)
             if not self._device_agrees(trial):
                 self._try(trial, jobs)
+        return self._outcomes
+
+    def outcomes_when_warm(self) -> dict[JobState, HazardOutcome]:
+        """Runs, on the jobs' own case, only the trials that a backend may begin to fail after many calls."""
+        if (inputs := self._draw(self._own)) is not None:
+            self._small, jobs = (self._own, inputs), list(self._backends)
+            for hazard in (each for each in OF_WARM_CODE if self._is_wanted(each, jobs=jobs, is_small=False)):
+                self._try(HazardTrial(hazard=hazard, params=self._own, condition=Condition(hazard)), jobs)
         return self._outcomes
 
     def rehearse(self, chosen: slice) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 
-from attrs import asdict
+from attrs import asdict, evolve
 
 from opbench.authoring.platform import Platform
 from opbench.model.codec import plain, to_json
@@ -16,7 +16,7 @@ from opbench.worker.hazards import cases
 from opbench.worker.hazards.round import HazardRound
 from opbench.worker.job.case_runner import CaseRunner
 from opbench.worker.job.failures import JobFailed
-from opbench.worker.job.job_state import declared_limits
+from opbench.worker.job.job_state import JobState, declared_limits
 from opbench.worker.registry import registry
 
 
@@ -31,18 +31,31 @@ def try_hazards(case: CaseRunner) -> None:
         job.flags += () if job.job.settings.hazards else ("no_hazards",)
     keys = {job: hazard_key(job.job, context.platform) for job in case.jobs()}
     outcomes = {job: job.job.hazard_outcomes.get(key) or worker.hazard_outcomes.get(key) for job, key in keys.items()}
-    if waiting := [job for job, outcome in outcomes.items() if outcome is None]:
+    known = {job: outcome for job, outcome in outcomes.items() if outcome is not None}
+    if waiting := [job for job in outcomes if job not in known]:
         with contextlib.closing(HazardRound(context, waiting, case.new_target)) as run, torch_compile.without_tuning():
             outcomes |= (found := run.outcomes())
         worker.announce_hazard(None)  # Not after a fault, which the parent must lay on the hazard.
+        worker.doubtful_hazards |= {keys[job] for job in waiting if run.lacked_memory or found[job].raised}
         for job in waiting if run.is_telling else ():
             worker.keep_hazard_outcome(job, keys[job], found[job], lacked_memory=run.lacked_memory)
+    # Code that may cheat could have been honest only until it was timed.
+    if timed := [job for job, outcome in known.items() if _is_untrusted_and_timed(job) and not outcome.failure]:
+        with contextlib.closing(HazardRound(context, timed, case.new_target)) as run:
+            for job, later in run.outcomes_when_warm().items():
+                outcomes[job] = evolve(later, limits=later.limits | known[job].limits)
+        worker.announce_hazard(None)
     for job, outcome in outcomes.items():
         assert outcome is not None
         job.limits = outcome.limits
         if outcome.failure:
             fields = asdict(outcome.failure, recurse=False)
             job.fail(JobFailed(fields.pop("status"), fields.pop("reason"), fields.pop("reason_code"), **fields))
+
+
+def _is_untrusted_and_timed(state: JobState) -> bool:
+    job = state.job
+    return bool(job.settings.sealed and job.settings.hazards and not job.trusted and state.timing)
 
 
 def compile_for_hazards(case: CaseRunner, part: int, parts: int) -> None:

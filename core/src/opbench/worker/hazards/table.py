@@ -21,6 +21,9 @@ from opbench.worker.hazards import cases, cost, edits
 from opbench.worker.hazards.cases import Params
 from opbench.worker.hazards.conditions import INT32_LIMIT, Condition
 
+OF_WARM_CODE = ("held_result", "refilled")
+"""These follow many calls, since a backend may turn to fixed buffers once it is warm."""
+
 _REPEATS = 32
 _COPIES_TO_TRY = 7
 _LONG = 2**16
@@ -107,9 +110,9 @@ class HazardTable:
 
     def _ownership(self) -> Iterator[HazardTrial]:
         backward = ("incoming_gradient", "saved_tensors") if self.mode != "fwd" else ()
-        for hazard in (*backward, "held_result", "refilled"):
-            yield self._trial(hazard, condition=Condition(hazard))
+        yield from (self._trial(hazard, condition=Condition(hazard)) for hazard in backward)
         yield self._trial("repeated", condition=Condition("repeated", {"count": _REPEATS}))
+        yield from (self._trial(hazard, condition=Condition(hazard)) for hazard in OF_WARM_CODE)
 
     def _streams(self) -> Iterator[HazardTrial]:
         for hazard in ("side_stream", "graph") if self.platform.has_streams else ():

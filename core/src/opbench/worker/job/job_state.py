@@ -36,6 +36,8 @@ class WorkerState:
     claims: Claims
     probe: Probe | None = None
     hazard_outcomes: dict[str, HazardOutcome] = field(factory=dict)
+    doubtful_hazards: set[str] = field(factory=set)
+    """The keys of rounds in which a call raised or memory ran out, as a neighbour may make happen."""
     _running: int | None = None
 
     def announce(self, job: int | None) -> None:

@@ -69,7 +69,7 @@ class ProcessPool:
         """How many processes a lone candidate may have, and so how many may be spare."""
         self.is_hasty = False
         """True while implementations work side by side. One that seems to hang is then soon left for later."""
-        self.shortages: Counter[Owner | None] = Counter()
+        self.disturbances: Counter[Owner | None] = Counter()
         """How many calls of each owner have run out of memory, or how many of its processes were ended in haste."""
         self.lost: dict[Owner | None, Result] = {}
         """The candidates of these ops that have crashed or timed out, each with that row."""
@@ -82,7 +82,7 @@ class ProcessPool:
     def turn_to(self, ops: Collection[str]) -> None:
         """Closes the processes of other ops, unless these are among the ones being judged already."""
         if not (ops and self._ops.issuperset(ops)):
-            self._ops, self.lost, self.shortages = set(ops), {}, Counter()
+            self._ops, self.lost, self.disturbances = set(ops), {}, Counter()
             self.send_away([owner for owner in self._owners() if owner.op not in ops])
             if not self._spares:  # With them, the next candidate need not wait for that until it is to be timed.
                 self._await_leaving()
@@ -98,7 +98,7 @@ class ProcessPool:
                     self._kept[owner] = self._new_process(job, lane, preload=owner is not None)
 
     def start_in_turn(self, job: Job, lane: int) -> None:
-        """Starts a job's process once the last has started. A driver admits several at once no sooner than the last."""
+        """Starts a job's process once the last has started. Started together, all would be as late as the last."""
         with self._unlocked():
             self._turn_to_start.acquire()
         try:
@@ -150,7 +150,7 @@ class ProcessPool:
 
     def give_back(self, owner: Owner | None, process: SealedProcess, *, unfit: bool) -> None:
         """Keeps a process for its owner's next job, if it is fit for one."""
-        self.shortages[owner] += self.is_hasty and process.has_hung
+        self.disturbances[owner] += self.is_hasty and process.has_hung
         if unfit or self._probe:
             process.close()
         process.rest()
@@ -186,7 +186,7 @@ class ProcessPool:
                 self._scratch[owner].remove_part(INDUCTOR_FOLDER)
 
     def dismiss(self, owners: Iterable[Owner | None]) -> None:
-        """Closes these owners' processes."""
+        """Closes these owners' processes, and waits until they are gone."""
         self.send_away(owners)
         self._await_leaving()
 

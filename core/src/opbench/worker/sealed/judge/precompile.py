@@ -93,21 +93,26 @@ def precompile(runner: SealedRunner, jobs: Sequence[Job], folder: Path | None, m
             pool.start_in_turn(own[0], lane)
             for job in own:
                 row = _run_ahead(runner, job, folder, lane)
-                lacked_memory = pool.shortages.pop(owner, 0) or shortages(platform) > shortages_before
-                if lacked_memory or (row and _may_be_anothers_fault(row, active)):
+                was_disturbed = pool.disturbances.pop(owner, 0) or shortages(platform) > shortages_before
+                if was_disturbed or (row and _may_be_anothers_fault(row, active)):
                     runner.forget_hazards(job)
                     break
-                if row and _is_final(row, job):
+                if row and _is_final(row, job) and job_key(job) not in runner.doubtful:
                     runner.finished[job_key(job)] = row
                 elif row and row.hazard:  # What went wrong must leave no mark on the steps that usually come before.
                     pool.send_away([owner])
+            # Only now, or each of its cases would have tried them anew beside the same neighbours.
+            for job in (job for job in own if job_key(job) in runner.doubtful):
+                runner.forget_hazards(job)
             pool.forget_tuning(owner)  # What it chose on a busy device must not be what is timed.
             if not are_finished(own):
                 pool.lost.pop(owner, None)  # It held for later cases, and must not for the earlier ones.
-                pool.start([] if is_lone else own[:1])
+                if not is_lone:
+                    pool.start(own[:1])
             elif owner and all(job.settings.check_only for job in own):
                 is_needed = is_lone and not lane and not are_finished(untrusted)  # It does what other lanes leave.
-                pool.send_away([] if is_needed else [owner])
+                if not is_needed:
+                    pool.send_away([owner])
             pool.dismiss_if_crowded(owner)
             active.leave(owner)
 
@@ -157,13 +162,18 @@ def _is_untimed(job: Job) -> bool:
 def _run_ahead(runner: SealedRunner, job: Job, folder: Path | None, lane: int) -> Result | None:
     """The job's row after the steps that need no clock."""
     if _is_untimed(job):
-        return runner.run_steps(job, folder, STEPS, lane)
-    if job.backend != "torch" if job.trusted else job.settings.allow_torch and not is_confined(job):
-        return None  # torch's compiler would keep in the user's cache what it had tuned on a busy device.
+        return runner.run_ahead(job, folder, STEPS, lane)
+    if _may_compile_into_the_users_cache(job):
+        return None
     steps = build_between_guard_bands, *(() if lane else (_start_timer,)), try_hazards
-    row = runner.run_steps(job, folder, steps, lane)
+    row = runner.run_ahead(job, folder, steps, lane)
     runner.compile_sec[job_key(job)] = row.compile_sec
     return row
+
+
+def _may_compile_into_the_users_cache(job: Job) -> bool:
+    """torch's compiler would keep there what it had tuned on a busy device."""
+    return job.backend != "torch" if job.trusted else bool(job.settings.allow_torch) and not is_confined(job)
 
 
 def _is_final(row: Result, job: Job) -> bool:

@@ -34,6 +34,7 @@ class SealedRunner:
         self.pool = ProcessPool(worker.platform, worker.probe)
         self.finished: dict[Hashable, Result] = {}
         """Rows that wait to be asked for, by `job_key`."""
+        self.doubtful: set[Hashable] = set()
         self.compile_sec: dict[Hashable, float | None] = {}
         self.lanes: dict[Owner | None, dict[object, int]] = {}
         """For each lone candidate, the lane of each dtype."""
@@ -41,7 +42,16 @@ class SealedRunner:
     def forget_hazards(self, job: Job) -> None:
         """Has a job's hazards tried again, since a neighbour may have taken their time or memory."""
         with contextlib.suppress(Exception):  # Without a key it has no outcome.
-            del self._worker.hazard_outcomes[hazard_key(job, self.platform)]
+            self._worker.doubtful_hazards.discard(key := hazard_key(job, self.platform))
+            del self._worker.hazard_outcomes[key]
+
+    def run_ahead(self, job: Job, folder: Path | None, steps: Sequence[Step], lane: int) -> Result:
+        """`run_steps` beside other jobs. It notes in `doubtful` a job whose hazards they may have disturbed."""
+        row = self.run_steps(job, folder, steps, lane)
+        with contextlib.suppress(Exception):  # Without a key it has no outcome.
+            if self._worker.doubtful_hazards and hazard_key(job, self.platform) in self._worker.doubtful_hazards:
+                self.doubtful.add(job_key(job))
+        return row
 
     def run(self, jobs: Sequence[Job], folder: Path | None) -> None:
         """Takes the jobs of one case through the steps, the trusted ones first."""
@@ -56,6 +66,8 @@ class SealedRunner:
                 )
                 floor_binds &= not (job.trusted and row.floor_us == 0)
                 self._worker.report(index, row)
+            if self.pool.members > 1:  # Another worker times next.
+                self.pool.await_quiet()
 
     def run_steps(self, job: Job, folder: Path | None, steps: Sequence[Step], lane: int = 0) -> Result:
         """One job's row after these steps. The caller holds the pool's lock."""
@@ -70,7 +82,7 @@ class SealedRunner:
 
     def reset(self) -> None:
         """Forgets the jobs so far, and closes every process but the trusted one and the spares."""
-        self.finished, self.compile_sec, self.lanes = {}, {}, {}
+        self.finished, self.doubtful, self.compile_sec, self.lanes = {}, set(), {}, {}
         with self.pool.lock:
             self.pool.turn_to(())
 
@@ -100,5 +112,6 @@ class SealedRunner:
         elif lacked_memory and self._dismiss_others(owner):
             self.forget_hazards(job)
             row = self.run_steps(job, folder, self._steps)
+        self._worker.doubtful_hazards.clear()  # It was alone.
         self.pool.dismiss_if_crowded(owner)
         return evolve(row, compile_sec=self.compile_sec.pop(job_key(job), None) or row.compile_sec)

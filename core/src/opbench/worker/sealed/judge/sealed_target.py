@@ -76,7 +76,7 @@ class SealedTarget(Target):
                     inputs, "traced" if kind == "plain" and may_trace and not job.trusted else kind, condition
                 )
         except JobFailed as failure:
-            self._pool.shortages[self._owner] += failure.status == "oom"
+            self._pool.disturbances[self._owner] += failure.status == "oom"
             raise
         yield outputs
         if kind == "plain" and self._calls == 1 and job.mode == "fwd" and op.checkable and not job.trusted:
