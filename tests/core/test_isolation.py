@@ -133,6 +133,9 @@ def test_an_interrupted_run_keeps_its_rows_leaves_no_process_and_resumes(cli, pl
     assert run.returncode == (130 if interruption == signal.SIGINT else -signal.SIGKILL)
     eventually(lambda: all_gone((tmp_path / "pids").read_text().split()))
     [kept] = opbench.load("run")
+    refused = cli("baseline", "run", "--out", "baseline.json")
+    assert (refused.code, "no row for 2 of its jobs" in refused.stderr) == (3, True)
+    assert cli("baseline", "run", "--out", "baseline.json", "--filter", "n=1").code == 0
     with open("run/results.jsonl", "a") as file:
         file.write('{"format": 1, "op": "tw')
     (tmp_path / "fixed").touch()

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+import opbench
 from support.datasets import inputs_of, op_named, verdict, work_of
 
 
@@ -150,3 +151,32 @@ def test_no_dtype_is_checked_on_one_element_alone(name):
     op = op_named(f"aten::{name}")
     cases = [case for preset in op.presets.values() for case in preset]
     assert {case["dtype"][0] for case in cases if math.prod(case["shape"][0]) > 1} == set(op.dtypes)
+
+
+GUARDED = """
+    import math
+
+    from opbench import Implementation, hookimpl
+
+    KERNELS = {
+        "rsqrt": (lambda self: 1 / self.sqrt(), lambda self: (self + 1e-9).rsqrt()),
+        "log10": (lambda self: self.log2() * math.log10(2), lambda self: self.clamp(min=1e-9).log10()),
+        "div": (lambda self, other: self * (1 / other), lambda self, other: self / (other + 1e-9)),
+    }
+
+    @hookimpl
+    def opbench_implementations():
+        for op, kernels in KERNELS.items():
+            for backend, kernel in zip(("right", "guarded"), kernels):
+                yield Implementation(op=f"aten::{op}", backend=backend, build=lambda _, kernel=kernel: kernel)
+"""
+
+
+def test_an_epsilon_that_ordinary_inputs_hide_is_found(write):
+    keys = {"shape": [[37, 129]], "dtype": "fp32", "check_only": True}
+    ops, plugin = ["aten::rsqrt", "aten::log10", "aten::div"], write("guarded.py", GUARDED)
+    rows = opbench.run(ops, backend="right,guarded", keys=keys, plugin=plugin, device="cpu")
+    assert {(row.backend, row.status, row.hazard) for row in rows} == {
+        ("right", "ok", None),
+        ("guarded", "mismatch", "near_zero"),
+    }

@@ -7,6 +7,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from attrs import evolve
 
 import opbench
 from opbench import Catalogue, Device
@@ -115,3 +116,9 @@ def test_a_lock_follows_the_card_and_not_its_index_and_is_freed():
         with pytest.raises(locks.Abandoned), locks.device_lock(renumbered, wanted=threading.Event().is_set):
             pass
     assert not locks.is_locked(renumbered)
+
+
+def test_cpu_means_the_host_and_not_a_device_that_it_stands_in_for():
+    stand_in, host = (evolve(DEVICES[0], id="cpu", platform=name, name=name) for name in ("zeta", "cpu"))
+    catalogue = Catalogue(devices=(stand_in, host))
+    assert [choose_devices(catalogue, [name]) for name in ("cpu", "zeta")] == [[(host,)], [(stand_in,)]]

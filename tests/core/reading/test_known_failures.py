@@ -62,3 +62,9 @@ def test_known_failures_must_be_asked_for_and_leave_times_gated(cli, tmp_path):
 def test_a_failed_check_names_every_wrong_output():
     check = opbench.check_close([1, 2, 3], [0, 2, 0])
     assert (check.output, check.note) == ("output[0]", "also wrong: output[2]")
+
+
+def test_known_failures_are_not_advised_to_one_who_asked_for_them(tmp_path):
+    old = write_run(tmp_path / "old", [checked(device="other")])
+    comparison = opbench.compare(old, write_run(tmp_path / "new", [checked()]), known_failures=True)
+    assert (comparison.exit_code, "same model of device" in comparison.advice) == (3, True)

@@ -10,7 +10,7 @@ from opbench.errors import BadInput, Unsupported, quoted
 from opbench.gate.comparison import Comparison, Finding
 from opbench.gate.findings import differences, find_changes
 from opbench.gate.gated_metric import TIME, GatedMetric
-from opbench.gate.sides import Side, read_sides
+from opbench.gate.sides import Side, read_sides, rows_never_reached
 from opbench.logs import log
 from opbench.model.identity import identity
 from opbench.model.result import Result
@@ -34,7 +34,9 @@ def write_baseline(paths: PathLike | Iterable[PathLike], out: PathLike, *, only:
         only: The texts of `--filter`.
     """
     baselines.BASELINE.check(baselines.baseline_file(user_path(out)))
-    runs = select.newest(filters.filtered(baselines.runs_in(paths), only), identity, any_code=True)
+    found = baselines.runs_in(paths)
+    _require_finished(found, only)
+    runs = select.newest(filters.filtered(found, only), identity, any_code=True)
     rows = [row for run in runs for row in run.results]
     if not any(row.status == "ok" for row in rows):
         raise Unsupported("no row is ok, so there is nothing to hold later runs against")
@@ -48,6 +50,17 @@ def write_baseline(paths: PathLike | Iterable[PathLike], out: PathLike, *, only:
     if any(row.timing and len(row.timing.round_medians_us) == 1 for row in rows):
         log.info("a run with --set rounds={rounds} makes a baseline that knows how processes differ", rounds=CI_ROUNDS)
     return rows
+
+
+def _require_finished(runs: Sequence[Run], only: Sequence[str]) -> None:
+    """A job that a baseline lacks would never be gated. Another of the runs may have done it."""
+    rows = [row for run in runs for row in run.results]
+    done = set(map(identity, rows))
+    for run in runs:
+        missing = [row for row in rows_never_reached(run) if identity(row) not in done]
+        if count := sum(map(filters.row_filter(only, [*rows, *missing]), missing)) if missing else 0:
+            advice = "finish it with --resume, or choose its finished rows with --filter"
+            raise Unsupported(f"{run.path} was interrupted, and has no row for {count:,} of its jobs; {advice}")
 
 
 def compare(
@@ -82,7 +95,7 @@ def compare(
     old, new = Side(old_runs, wanted, is_baseline=True), Side(new_runs, wanted)
     findings = tuple(find_changes(old, new, gated, thresholds.__getitem__, known_failures=known_failures))
     comparison = Comparison(metric=gated.name, findings=findings, differences=tuple(differences(old, new)))
-    return evolve(comparison, advice=_advice(comparison, _way_to_repeat(baseline, old_runs)))
+    return evolve(comparison, advice=_advice(comparison, _way_to_repeat(baseline, old_runs), known_failures))
 
 
 def _thresholds(default: float, by_op: Mapping[str, float], ops: set[str]) -> dict[str, float]:
@@ -104,9 +117,10 @@ def _way_to_repeat(baseline: PathLike, runs: Sequence[Run]) -> str:
     return f"opbench run --like {shlex.quote(str(baseline))}"
 
 
-def _advice(comparison: Comparison, repeat: str) -> str | None:
+def _advice(comparison: Comparison, repeat: str, known_failures: bool) -> str | None:
     if comparison.exit_code == 3:
-        if all(finding.current and finding.current.settings.check_only for finding in comparison.findings):
+        is_untimed = all(finding.current and finding.current.settings.check_only for finding in comparison.findings)
+        if is_untimed and not known_failures:
             return "These rows were checked and not timed. To gate on their verdicts alone, add --known-failures."
         return f"To measure the baseline's own jobs, on the same model of device: {repeat}"
     doubts = {finding.doubt for finding in comparison.findings}

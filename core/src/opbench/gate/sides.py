@@ -109,13 +109,16 @@ def _edit_finder(baseline: Sequence[Run]) -> Callable[[Job], bool]:
 
 def _with_gaps_marked(run: Run, is_edited: Callable[[Job], bool]) -> Run:
     """The run with a flag on the rows of edited files, and a stand-in for each job that it never reached."""
-    jobs = baselines.planned_jobs(run)
-    edited = {job_key(job) for job in jobs if is_edited(job)}
+    edited = {job_key(job) for job in baselines.planned_jobs(run) if is_edited(job)}
     rows = (row.as_outdated() if job_key(row) in edited else row for row in run.results)
-    finished = set(map(job_key, run.results))
-    started = (run.info, *run.info.resumed)[-1].started
-    gaps = (evolve(job.result(**_UNFINISHED), time=started) for job in jobs if job_key(job) not in finished)
-    return evolve(run, results=(*rows, *gaps))
+    return evolve(run, results=(*rows, *rows_never_reached(run)))
+
+
+def rows_never_reached(run: Run) -> list[Result]:
+    """A stand-in for each of a run's jobs that has no row."""
+    finished, started = set(map(job_key, run.results)), (run.info, *run.info.resumed)[-1].started
+    waiting = (job for job in baselines.planned_jobs(run) if job_key(job) not in finished)
+    return [evolve(job.result(**_UNFINISHED), time=started) for job in waiting]
 
 
 def _newest_first(runs: Sequence[Run]) -> list[Run]:

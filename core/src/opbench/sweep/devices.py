@@ -31,7 +31,8 @@ def _matching(catalogue: Catalogue, name: str) -> list[Device]:
         return best if name == "all" else [_idlest(best, catalogue.busy_devices)]
     if name.isdecimal():
         name = f"{best[0].id.partition(':')[0]}:{name}"
-    for device in present:
+    # A platform's own name goes first, since a simulated device may have the host's id.
+    for device in sorted(present, key=lambda device: device.platform != name):
         if name in (device.id, device.platform, device.id.partition(":")[0], f"{device.id}:0"):
             return [device]
     if reason := catalogue.absent_platforms.get(name):

@@ -16,6 +16,7 @@ from opbench_ops_aten.values import (
     between,
     divisors,
     given,
+    near_zero,
     nonzero_steps,
     normal,
     partner,
@@ -81,8 +82,8 @@ def _division(name: str, formula: str) -> Op:
         return exactly(trial) if "rounding_mode" in trial.inputs else trial.default_check()
 
     options = {"broadcast": BROADCASTS, "value": (-2.0, 0.5, 1.37, -0.37), "rounding_mode": ("floor", "trunc")}
-    overloads = "Tensor Scalar Tensor_mode Scalar_mode"
-    return aten(name, formula, ELEMENTWISE, arguments, overloads=overloads, check=check, **_in_turn(options))
+    fields = _in_turn(options) | {"check": check, "hazards": near_zero("other")}
+    return aten(name, formula, ELEMENTWISE, arguments, overloads="Tensor Scalar Tensor_mode Scalar_mode", **fields)
 
 
 def _power(case: Case) -> dict[str, object]:
@@ -141,13 +142,14 @@ def ops() -> Iterator[Op]:
     yield _unary("floor", "Rounds down to a whole number.", wide, exact=True)
     yield _unary("hardsigmoid", "clamp(self / 6 + 1 / 2, 0, 1).", wide, flops=4)
     yield _unary("i0", "The modified Bessel function of the first kind, of order 0.", between(-9, 9))
-    yield _unary("log10", "The logarithm to base 10.", between(0.01, 20))
+    yield _unary("log10", "The logarithm to base 10.", between(0.01, 20), hazards=near_zero("self"))
     yield _unary(
         "logit",
         "log(p / (1 - p)), where p is self, clamped to [eps, 1 - eps] if eps is given.",
         between(0.01, 0.99),
         {"eps": None},
         variants=[{}, {"eps": 0.125}],
+        hazards=near_zero("self"),
         flops=3,
     )
     yield _unary("mish", "self * tanh(log(1 + exp(self))).", wide, flops=4)
@@ -159,7 +161,7 @@ def ops() -> Iterator[Op]:
         {"n": 1},
         variants=[{"n": n} for n in range(4)],
     )
-    yield _unary("rsqrt", "1 / sqrt(self).", between(0.05, 20))
+    yield _unary("rsqrt", "1 / sqrt(self).", between(0.05, 20), hazards=near_zero("self"))
     yield _unary("sgn", "-1, 0 or 1 by the sign of self.", sprinkled(normal, 0), dtypes=NUMBERS, exact=True)
     yield _unary("silu", "self * sigmoid(self).", wide, flops=4)
     yield _unary("sin", "The sine.", wide)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -20,6 +21,8 @@ Shape = Sequence[int]
 Draw = Callable[[Case, Shape], torch.Tensor]
 
 _GAP_VALUE = 77
+_NEAR_ZERO = 0.3
+"""A power of the dtype's least normal value, far enough above it that no square or quotient leaves the range."""
 
 
 def is_whole(case: Case) -> bool:
@@ -42,6 +45,17 @@ def wide(case: Case, shape: Shape) -> torch.Tensor:
 def between(low: float, high: float) -> Draw:
     """A draw of uniform values from `low` to `high`."""
     return lambda case, shape: case.rand(shape, low=low, high=high)
+
+
+def near_zero(name: str) -> dict[str, Callable[[Case, dict[str, Any]], dict[str, Any]]]:
+    """The `hazards` of an op that is steep where this argument is zero. Ordinary inputs hide an epsilon or a clamp."""
+
+    def shrink(case: Case, inputs: dict[str, Any]) -> dict[str, Any]:
+        if is_whole(case) or inputs.get("rounding_mode"):
+            return inputs
+        return inputs | {name: inputs[name] * 2.0 ** round(_NEAR_ZERO * math.log2(torch.finfo(case.dtype).tiny))}
+
+    return {"near_zero": shrink}
 
 
 def steps(case: Case, shape: Shape) -> torch.Tensor:

@@ -11,7 +11,7 @@ from opbench.sdk import any_values, failed, identical, merge_checks
 from opbench_ops_aten.op_builder import NUMBERS, aten, shapes
 from opbench_ops_aten.pointwise import ELEMENTWISE
 from opbench_ops_aten.reductions import KEPT_DIMS, ROWS, TIED_SETS, tied
-from opbench_ops_aten.values import between, given, tensor
+from opbench_ops_aten.values import between, given, near_zero, tensor
 
 _aten = functools.partial(aten, datasets=("xpu_perf",))
 _MATRICES = shapes([37, 129], [[1024, 4096], [131072, 256]], [[1, 8], [19, 301], [3, 5003], [1025, 9]], ranks=[2])
@@ -49,7 +49,7 @@ def ops() -> Iterator[Op]:
     """The ops of this family."""
     for name, (formula, draw) in _POINTWISE.items():
         arguments = functools.partial(lambda draw, case: {"self": tensor(case, draw)}, draw)
-        yield _aten(name, formula, ELEMENTWISE, arguments)
+        yield _aten(name, formula, ELEMENTWISE, arguments, hazards={} if name == "exp" else near_zero("self"))
     exact: dict[str, Any] = {"dtypes": NUMBERS, "input_sets": TIED_SETS, "exact": True}
     for name, word in (("max", "largest"), ("min", "least")):
         yield _aten(
