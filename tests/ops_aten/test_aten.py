@@ -166,6 +166,8 @@ GUARDED = """
 
     @hookimpl
     def opbench_implementations():
+        floored = lambda self, other, rounding_mode: (self / other).floor()
+        yield Implementation(op="aten::div", backend="floored", build=lambda _: floored)
         for op, kernels in KERNELS.items():
             for backend, kernel in zip(("right", "guarded"), kernels):
                 yield Implementation(op=f"aten::{op}", backend=backend, build=lambda _, kernel=kernel: kernel)
@@ -180,3 +182,9 @@ def test_an_epsilon_that_ordinary_inputs_hide_is_found(write):
         ("right", "ok", None),
         ("guarded", "mismatch", "near_zero"),
     }
+
+
+def test_an_exact_op_may_give_anything_where_a_hazard_makes_its_truth_nan(write):
+    keys = {"shape": [[37, 129]], "dtype": "fp32", "overload": "Scalar_mode", "value": -2.0, "rounding_mode": "floor"}
+    (row,) = opbench.run("aten::div", backend="floored", keys=keys, plugin=write("guarded.py", GUARDED), device="cpu")
+    assert (row.status, row.limits) == ("ok", {})

@@ -72,6 +72,8 @@ class Reference:
                 vars(self).pop("_torch_results", None)
                 self.truth.forget_allowances()
             return check
+        if self._given.only_finite:
+            produced = {name: _with_nans_of(self.expected.get(name), value) for name, value in produced.items()}
         trial = Trial(
             case=self._case,
             backend=backend,
@@ -185,3 +187,13 @@ def _has_few_values(truth: Any) -> bool:
 
 def _is_rounded(result: Any) -> bool:
     return torch.is_tensor(result) and tensors.is_inexact(result)
+
+
+def _with_nans_of(truth: Any, result: Any) -> Any:
+    """Honest kernels differ in what they give where a hazard makes the truth NaN, as for −∞ // 2."""
+    if type(truth) is not Expected or truth.select or wrong_form(result, truth):
+        return result
+    if not (result.is_floating_point() and result.itemsize > 1 and result.layout == torch.strided):
+        return result
+    undefined = truth.values.isnan()
+    return result.masked_fill(undefined.to(result.device), torch.nan) if undefined.any() else result
