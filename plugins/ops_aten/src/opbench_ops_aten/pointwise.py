@@ -82,7 +82,7 @@ def _division(name: str, formula: str) -> Op:
         return exactly(trial) if "rounding_mode" in trial.inputs else trial.default_check()
 
     options = {"broadcast": BROADCASTS, "value": (-2.0, 0.5, 1.37, -0.37), "rounding_mode": ("floor", "trunc")}
-    fields = _in_turn(options) | {"check": check, "hazards": near_zero("other")}
+    fields: dict[str, Any] = _in_turn(options) | {"check": check, "hazards": near_zero("other")}
     return aten(name, formula, ELEMENTWISE, arguments, overloads="Tensor Scalar Tensor_mode Scalar_mode", **fields)
 
 
