@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from opbench.authoring.platform import Platform
 from opbench.authoring.timers import Action
@@ -52,7 +53,7 @@ class UntimedCalls:
         call.discard_results()
         call.poison_buffers()
         with ExitStack() as stack:
-            with torch._C._DisableTorchDispatch():  # The poison needs no guard bands.
+            with _disable_current_modes():  # The poison needs no guard bands.
                 stack.enter_context(platform.poisoned_memory(self._result_sizes))
             stack.enter_context(watching or nullcontext())
             self._enter(call.reset)
