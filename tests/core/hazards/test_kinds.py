@@ -164,6 +164,14 @@ def test_a_fault_fails_on_its_hazard_alone(hazard):
     assert "no_hazards" in tidy.flags
 
 
+def test_a_vector_of_weights_gets_gaps_too():
+    def packing_only_its_input(x, weight, eps):
+        return torch.rms_norm(x.contiguous(), weight.shape, weight.as_strided(weight.shape, (1,)), eps)
+
+    rows = check("rms_norm", {"faulty": packing_only_its_input, "torch": None})
+    assert (rows["faulty"].hazard, rows["torch"].status, rows["torch"].limits) == ("gapped", "ok", {})
+
+
 def test_an_op_whose_own_inputs_have_gaps_is_refilled_too():
     gapped = evolve(SCALE, inputs=lambda case: {"x": case.randn(case["rows"], 2 * case["cols"])[:, ::2], "factor": 3.0})
     rows = check(gapped, {"stale": remembered_by_tensor(), "honest": scale})

@@ -91,7 +91,7 @@ class HazardTable:
     def _layouts(self) -> Iterator[HazardTrial]:
         yield from self._laid_out("transposed", edits.transposed)
         yield from self._laid_out("gapped", edits.gapped_rows)
-        yield from self._laid_out("gapped", edits.gapped_elements, self._data())
+        yield from self._laid_out("gapped", edits.gapped_elements)
         yield from self._laid_out("misaligned", edits.misaligned)
         if name := self._largest_matrix():
             yield from self._laid_out("broadcast", edits.broadcast_rows, [name])
@@ -208,12 +208,6 @@ class HazardTable:
             for name, tensor in given.items()
             if addresses.count(tensors.address(tensor)) == 1 and 0 not in tensor.stride()
         }
-
-    def _data(self) -> list[str]:
-        """The movable tensors but for vectors of floats beside a matrix: those are parameters, which nobody slices."""
-        movable = self._movable()
-        has_matrix = any(tensor.ndim > 1 for tensor in movable.values())
-        return [name for name, x in movable.items() if not (has_matrix and x.ndim == 1 and tensors.is_inexact(x))]
 
     def _largest_matrix(self) -> str | None:
         """The largest argument that has rows of floats, and that a call only reads."""
