@@ -1,5 +1,9 @@
 """A result is called cold only if more than the cache holds was read since the last call."""
 
+import platform as platform_module
+import subprocess
+import sys
+
 import pytest
 import torch
 from attrs import evolve
@@ -19,6 +23,20 @@ def with_cache(cache_bytes):
     platform = Cpu()
     platform.activate(evolve(platform.detect()[0], cache_bytes=cache_bytes))
     return platform
+
+
+@pytest.mark.skipif(platform_module.libc_ver()[0] != "glibc", reason="it is about glibc's allocator")
+def test_a_new_process_on_the_cpu_reuses_temporaries_as_an_old_one_does():
+    script = """if True:
+        import resource, torch
+        from opbench.worker.devices import discovery
+        discovery.activate("cpu", "cpu")
+        torch.ones(2**22)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        torch.ones(2**21)
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    """
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < 100  # Of its 2,048 pages.
 
 
 def test_the_flush_reads_more_than_the_cache_holds():

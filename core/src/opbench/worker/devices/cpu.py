@@ -18,6 +18,7 @@ from opbench.model.device import Device, Telemetry
 from opbench.model.settings import SCOPES
 
 _ASSUMED_CACHE_BYTES = 128 * 2**20
+_LARGEST_REUSED_BYTES = 2**25 - 2**16
 _M_PERTURB = -6
 _FILL_WITH_ONES = 0x100
 """glibc fills new memory with the complement of the low byte, and takes 0 to mean off."""
@@ -41,6 +42,11 @@ class Cpu(Platform):
             details={"cores": torch.get_num_threads()},
         )
         return [device]
+
+    def activate(self, device: Device) -> None:
+        super().activate(device)
+        # glibc reuses blocks up to the largest yet freed, and maps others afresh. A time must not depend on that past.
+        torch.empty(_LARGEST_REUSED_BYTES, dtype=torch.uint8, device="cpu")
 
     def synchronize(self) -> None:
         """Calls have ended by the time they return."""
