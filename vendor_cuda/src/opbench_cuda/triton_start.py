@@ -46,8 +46,9 @@ def _beside_its_stub(compile_kernel: Callable[..., Any]) -> Callable[..., Any]:
 
     def build(stub: str, done: threading.Event) -> None:
         with contextlib.suppress(Exception):  # Triton's own attempt follows, and says why.
-            folders = {"library_dirs": driver.library_dirs(), "include_dirs": driver.include_dirs}
-            driver.compile_module_from_src(src=stub, name="__triton_launcher", libraries=driver.libraries, **folders)
+            needed = driver.library_dirs(), driver.include_dirs, driver.libraries
+            # It only passes arguments on, and optimising it takes as long as the rest of its build.
+            driver.compile_module_from_src(stub, "__triton_launcher", *needed, ccflags=["-O0", "-pipe"])
         done.set()
 
     def new_stub(kernel: Any) -> str | None:
