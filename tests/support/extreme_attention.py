@@ -62,7 +62,23 @@ def assert_right(extreme, backend, device, **params):
     assert max(errors.values()) < max(torch.finfo(case.dtype).eps, 1e-5), errors
 
 
+def assert_takes_projected_heads(backend, device, dtype):
+    """Parts of one projection give what packed copies give, and results that lie token by token as they do."""
+    case = case_of(FA, sized(2, 4, 2, 70, 70, 16, causal=True, dtype=dtype), device=device, mode="fwd_bwd")
+    *projected, incoming = case.randn(2, 70, 12, 16).transpose(1, 2).split([4, 2, 2, 4], 1)
+
+    def passes(lay_out):
+        leaves = [lay_out(each).requires_grad_() for each in projected]
+        output = call(FA, backend, case, {**dict(zip("qkv", leaves, strict=True)), "causal": True})
+        return output, *torch.autograd.grad(output, leaves, lay_out(incoming))
+
+    for strided, packed in zip(passes(torch.detach), passes(torch.Tensor.contiguous), strict=True):
+        assert torch.equal(strided, packed)
+        assert strided.transpose(1, 2).is_contiguous()
+
+
 if __name__ == "__main__":
+    assert_takes_projected_heads("triton", "cpu", "fp16")
     # For Triton's interpreter. Its products round by their shape, so the two passes would not agree on `one_key_wins`.
     for each in EXTREMES[1:]:
         assert_right(each, "triton", "cpu", dtype="fp16", **sized(2, 2, 1, 3, 1030, 16))

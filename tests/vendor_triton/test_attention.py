@@ -117,5 +117,10 @@ def test_extreme_inputs(extreme, sizes, dtype):
 
 
 @pytest.mark.gpu
+def test_the_heads_of_a_projection_are_taken_as_they_lie():
+    extreme_attention.assert_takes_projected_heads("triton", "cuda", "bf16")
+
+
+@pytest.mark.gpu
 def test_offsets_past_two_billion():
     assert_right_past_two_billion("triton")

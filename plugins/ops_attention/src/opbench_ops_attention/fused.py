@@ -18,7 +18,7 @@ _SHORT = 64
 class Operands(NamedTuple):
     """What a fused kernel is given: Q, K, V, the mask and the scale.
 
-    Contiguous, aligned and not empty. `scale` is that of the scores, which padding a head does not change.
+    Not empty, and as `Fused.loadable` left them. `scale` is that of the scores, which padding a head does not change.
     """
 
     q: Tensor
@@ -48,11 +48,13 @@ class Fused:
         backward: Takes the operands, the output, the statistics and the output's gradient. Gives the gradients of Q,
             K and V.
         alignment: Heads are padded with zeros to a multiple of this many values.
+        loadable: Gives a tensor in a layout that the kernels take; by default contiguous and aligned.
     """
 
     forward: Callable[[Operands], tuple[Tensor, Tensor]]
     backward: Callable[[Operands, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
     alignment: int
+    loadable: Callable[[Tensor], Tensor] = packed
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, **options: Any) -> Tensor:
         if not q.numel() or not k.numel():
@@ -66,12 +68,12 @@ class Fused:
             mask = Mask(q.shape[2], mask.kv_len, mask=mask.mask, lengths=mask.lengths)
         if shape[3] % self.alignment:
             q, k, v = (padded(tensor, self.alignment) for tensor in (q, k, v))
-        q, k, v = packed(q), packed(k), packed(v)
+        q, k, v = self.loadable(q), self.loadable(k), self.loadable(v)
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             output: Tensor = _Differentiable.apply(self, q, k, v, mask, scale)  # type: ignore[no-untyped-call]
         else:
             output = self.forward(Operands(q, k, v, mask, scale))[0]
-        return output if output.shape == shape else output[..., : shape[3]].view(shape)
+        return output if output.shape == shape else output[..., : shape[3]].reshape(shape)
 
 
 def nothing_attended(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -100,4 +102,4 @@ class _Differentiable(torch.autograd.Function):
         refuse_second_derivative()
         q, k, v, output, statistics = ctx.saved_tensors
         operands = Operands(q, k, v, ctx.mask, ctx.scale)
-        return None, *ctx.kernels.backward(operands, output, statistics, packed(incoming)), None, None
+        return None, *ctx.kernels.backward(operands, output, statistics, ctx.kernels.loadable(incoming)), None, None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from attrs import evolve
 from torch import Tensor
 
 from opbench import Case, Unsupported
@@ -18,13 +19,11 @@ from opbench_triton.attention.microscaling import expand
 from opbench_triton.attention.tiles import architecture
 from opbench_triton.launching import on_own_device
 
-_ROW_BYTES = 16
-"""Tensor descriptors need rows that are multiples of this."""
 _LARGEST_HEAD = 256
 _LONGEST_SEQUENCE = 2**29
 _AMPERE, _FP8_FROM = 80, 89
 _INTERPRETED = is_interpreting_triton()
-_FUSED = {itemsize: Fused(launch.forward, launch.backward, _ROW_BYTES // itemsize) for itemsize in (2, 4)}
+_FUSED = {size: Fused(launch.forward, launch.backward, launch.ROW_BYTES // size, launch.describable) for size in (2, 4)}
 
 Blocks = tuple[Tensor, Tensor] | None
 
@@ -57,7 +56,7 @@ def prepare(**arguments: Any) -> dict[str, Any]:
     if arguments.pop("quant", None) == "fp8":
         # An fp8 product needs the dimension that it sums over to be contiguous, which for V is the sequence.
         for name, tensor in (("q", arguments["q"]), ("k", arguments["k"]), ("v", arguments["v"].mT)):
-            arguments[name] = padded(tensor.view(torch.uint8), _ROW_BYTES).view(tensor.dtype)
+            arguments[name] = padded(tensor.view(torch.uint8), launch.ROW_BYTES).view(tensor.dtype)
             arguments[f"{name}_scale"] = arguments[f"{name}_scale"].contiguous()
     return arguments
 
@@ -68,7 +67,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, blocks: Blocks = None, **options: A
         return _attend(q.float(), k.float(), v.float(), blocks, **options).bfloat16()
     fused = _FUSED[q.itemsize]
     if blocks:
-        fused = Fused(functools.partial(launch.forward, blocks=blocks), fused.backward, fused.alignment)
+        fused = evolve(fused, forward=functools.partial(launch.forward, blocks=blocks))
     return fused(q, k, v, **options)
 
 

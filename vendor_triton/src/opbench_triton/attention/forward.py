@@ -56,30 +56,31 @@ def attend(
     The grid's second axis cuts the keys into spans of `span` steps, each with results of its own for `merge`.
     """
     q, k, v, output = described(q), described(k), described(v), described(output)
-    ROWS: tl.constexpr = q.block_shape[1]
-    KEYS: tl.constexpr = k.block_shape[1]
-    WIDTH: tl.constexpr = q.block_shape[2]
-    head, tile = place(tiles, band)
+    ROWS: tl.constexpr = q.block_shape[2]
+    KEYS: tl.constexpr = k.block_shape[2]
+    WIDTH: tl.constexpr = q.block_shape[3]
+    slot, tile = place(tiles, band)
+    item, head = slot // heads, slot % heads
     kv_head, first_row = head // group, (tiles - 1 - tile) * ROWS
     rows = first_row + tl.arange(0, ROWS)
-    queries = load_tile(q, head, first_row)
+    queries = load_tile(q, item, head, first_row)
     scale *= LOG2_E
     if scales is not None:
         # Never zero, which would turn a hidden score into NaN.
-        scale = tl.maximum(tl.load(scales[0] + head) * tl.load(scales[1] + kv_head) * scale, 1e-37)
+        scale = tl.maximum(tl.load(scales[0] + slot) * tl.load(scales[1] + slot // group) * scale, 1e-37)
 
-    first, length = 0, kv_len if PADDING_ROWS else keys_of(head // heads, lengths, kv_len)
+    first, length = 0, kv_len if PADDING_ROWS else keys_of(item, lengths, kv_len)
     starts, stops = None, tl.minimum(rows + shift + 1, length)
     whole, stop = tl.minimum(first_row + shift + 1, length), tl.minimum(first_row + shift + ROWS, length)
     if PADDING_ROWS:
-        valid = tl.load(lengths + head // heads)
+        valid = tl.load(lengths + item)
         starts = tl.where(rows < valid, 0, rows)
         first = tl.where(first_row < valid, 0, first_row // KEYS)
         whole = tl.where(first_row + ROWS <= valid, whole, 0)
     first += tl.program_id(1) * span
     stop, key = tl.minimum(tl.cdiv(stop, KEYS), first + span), first * KEYS
     if block_order is not None:
-        block = head.to(tl.int64) * q_blocks + first_row // BLOCK
+        block = slot.to(tl.int64) * q_blocks + first_row // BLOCK
         block_order += block * kv_blocks
         stop, key = tl.load(block_counts + block) * (BLOCK // KEYS), tl.load(block_order) * BLOCK
 
@@ -90,7 +91,7 @@ def attend(
     end = tl.maximum(stop, first + 1)
     tl.assume(end > first)
     for step in range(first, end):
-        scores = product(queries, load_tile(k, kv_head, key).T)
+        scores = product(queries, load_tile(k, item, kv_head, key).T)
         if MASKED and key + KEYS > whole:
             scores = hide(scores, key, starts, stops)
         top = tl.max(scores, 1)
@@ -99,17 +100,20 @@ def attend(
         weights = tl.exp2(scores * factor[:, None] - (raised if scales is None else raised - _FP8_HEADROOM)[:, None])
         decay = tl.exp2(highest - raised)
         highest, sums = raised, sums * decay + tl.sum(weights, 1)
-        values = load_tile(v, kv_head, key) if scales is None else v.load([kv_head, 0, key]).reshape(WIDTH, KEYS).T
+        if scales is None:
+            values = load_tile(v, item, kv_head, key)
+        else:
+            values = v.load([item, kv_head, 0, key]).reshape(WIDTH, KEYS).T
         total = product(weights, values, total * decay[:, None])
         key = _key(step + 1, block_order, kv_blocks, BLOCK, KEYS)
 
     sums = tl.where(sums == 0, 1.0, sums)
     factors = tl.where(stop > first, 1 / sums, 0)
     if scales is not None:
-        factors *= tl.load(scales[2] + kv_head)
-    slot = head * tl.num_programs(1) + tl.program_id(1)
-    store_tile(output, slot, first_row, total * factors[:, None])
-    statistics += 2 * (slot.to(tl.int64) * q_len + rows)
+        factors *= tl.load(scales[2] + slot // group)
+    part, parts = tl.program_id(1), tl.num_programs(1)
+    store_tile(output, item, head * parts + part, first_row, total * factors[:, None])
+    statistics += 2 * ((slot.to(tl.int64) * parts + part) * q_len + rows)
     tl.store(statistics, highest, rows < q_len)
     tl.store(statistics + 1, sums, rows < q_len)
 

@@ -7,6 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from opbench.sdk import packed
 from opbench_ops_attention.fused import Operands
 from opbench_ops_attention.masks import Mask
 from opbench_triton.attention.backward import key_gradients, query_gradients
@@ -16,6 +17,8 @@ from opbench_triton.binding import View
 from opbench_triton.launching import Launch, contiguous, planned
 from opbench_triton.tiling import ceil_div, multiprocessors, power_of_two
 
+ROW_BYTES = 16
+"""A tensor descriptor needs an address and strides that are multiples of this."""
 _MOST_PARTS = 64
 _FEWEST_STEPS = 4
 
@@ -30,6 +33,14 @@ class _Plan(NamedTuple):
     """Without TMA, the tiles of Q, K, V and the output."""
 
 
+def describable(tensor: Tensor) -> Tensor:
+    """The tensor if a descriptor can show it, as one can the heads that a projection gives; else a packed copy."""
+    *strides, last = tensor.stride()
+    steps = math.gcd(*strides) * tensor.itemsize
+    fits = last == 1 and 0 not in strides and (steps | tensor.data_ptr()) % ROW_BYTES == 0
+    return tensor if fits else packed(tensor)
+
+
 def forward(
     operands: Operands, scales: tuple[Tensor, Tensor, Tensor] | None = None, blocks: tuple[Tensor, Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -38,22 +49,28 @@ def forward(
     `scales` go with fp8 operands, whose V is transposed. `blocks` are a block mask's `block_lists`.
     """
     q, k, v, mask, scale = operands
-    batch, heads, q_len, head_dim = shape = q.shape
     masking = (mask[:4], mask.lengths is None, mask.block_size, blocks and blocks[1].shape)
-    key = (_plan, shape, k.shape, v.shape, q.dtype, q.device, architecture(), scale, scales is None, masking)
+    forms = (q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, q.device)
+    key = (_plan, forms, architecture(), scale, scales is None, masking)
     attend, merge, parts, tiles = planned(key, _plan, operands, scales is not None, blocks)
-    output = partial_outputs = torch.empty_like(q, dtype=torch.bfloat16) if q.itemsize == 1 else torch.empty_like(q)
-    statistics = partial_statistics = q.new_empty(batch * heads, q_len, 2, dtype=torch.float32)
-    if merge:
-        partial_outputs = statistics.new_empty(batch * heads, parts, q_len, head_dim)
-        partial_statistics = statistics.new_empty(batch * heads, parts, q_len, 2)
+    output, statistics = partial_outputs, partial_statistics = _results(q, parts)
     tiled: tuple[Any, ...] = (q, k, v, partial_outputs)
     if tiles:
         tiled = tuple(_described(tensor, *tile) for tensor, tile in zip(tiled, tiles, strict=True))
     attend(*tiled, partial_statistics, contiguous(mask.lengths), scales, *(blocks or (None, None)))
     if merge:
+        output, statistics = _results(q, 1, torch.contiguous_format)
         merge(partial_outputs, partial_statistics, output, statistics)
     return output, statistics
+
+
+def _results(q: Tensor, parts: int, layout: torch.memory_format = torch.preserve_format) -> tuple[Tensor, Tensor]:
+    """Room for an output that lies as Q does, or for each head's parts, and for their statistics."""
+    batch, heads, q_len, head_dim = q.shape
+    statistics = q.new_empty(batch * heads * parts, q_len, 2, dtype=torch.float32)
+    if parts > 1:
+        return statistics.new_empty(batch, heads * parts, q_len, head_dim), statistics
+    return torch.empty_like(q, dtype=torch.bfloat16 if q.itemsize == 1 else q.dtype, memory_format=layout), statistics
 
 
 def _plan(operands: Operands, is_fp8: bool, blocks: tuple[Tensor, Tensor] | None) -> _Plan:
@@ -67,8 +84,7 @@ def _plan(operands: Operands, is_fp8: bool, blocks: tuple[Tensor, Tensor] | None
     parts = ceil_div(steps, span)
     by_rows, by_keys = (tiles.rows, width), (tiles.keys, width)
     tiled = (by_rows, by_keys, by_keys[::-1] if is_fp8 else by_keys, by_rows)
-    shapes = (q.shape, k.shape, v.shape, (heads, parts, q_len, head_dim))
-    views = tuple(map(_view, shapes, tiled)) if architecture() >= HOPPER else ()
+    views = tuple(map(_view, (q, k, v, _results(q, parts)[0]), tiled)) if architecture() >= HOPPER else ()
     by_head = (operands.scale, q.shape[1], q.shape[1] // k.shape[1], operands.band)
     sizes = (count, span, q_len, mask.kv_len, mask.shift, *(blocks[1].shape[2:] if blocks else (0, 0)))
     is_masked = _is_masked(mask, mask.block_size if blocks else tiles.keys)
@@ -88,7 +104,7 @@ def backward(operands: Operands, output: Tensor, statistics: Tensor, incoming: T
     for_queries, for_keys = backward_tiles(width, q.itemsize)
     row_tiles, key_tiles = ceil_div(mask.q_len, for_queries.rows), ceil_div(mask.kv_len, for_keys.keys)
     dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
-    row_terms = statistics.new_empty((1, heads, 3, row_tiles * for_queries.rows))
+    row_terms = statistics.new_empty((*q.shape[:2], 3, row_tiles * for_queries.rows))
     any_large = statistics.new_zeros(1)
 
     def arguments(tiles: Tiles, by_rows: dict[str, Tensor], by_keys: dict[str, Tensor]) -> dict[str, Any]:
@@ -150,11 +166,15 @@ def _width(q: Tensor) -> int:
     return max(power_of_two(q.shape[3]), 32 if q.itemsize == 1 else 16)
 
 
-def _view(shape: tuple[int, ...], tile: tuple[int, int]) -> View:
-    batch, heads, length, width = shape
-    return View((batch * heads, length, width), (length * width, width, 1), (1, *tile))
+def _view(tensor: Tensor, tile: tuple[int, int]) -> View:
+    """torch leaves any stride on a dimension of one."""
+    *sizes, width = shape = tensor.shape
+    strides = [stride if size > 1 else width for size, stride in zip(sizes, tensor.stride(), strict=False)]
+    return View(tuple(shape), (*strides, 1), (1, 1, *tile))
 
 
 def _described(tensor: Tensor, rows: int, cols: int) -> object:
-    view = _view(tensor.shape, (rows, cols))
-    return (tensor, *view.shape, tl.constexpr(rows), tl.constexpr(cols)) if architecture() < HOPPER else view.of(tensor)
+    view = _view(tensor, (rows, cols))
+    if architecture() < HOPPER:
+        return tensor, *view.shape, *view.strides[:-1], tl.constexpr(rows), tl.constexpr(cols)
+    return view.of(tensor)

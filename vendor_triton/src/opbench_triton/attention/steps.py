@@ -1,4 +1,4 @@
-"""What the forward and backward kernels share. Operands are descriptors of [batch × heads, sequence, head_dim]."""
+"""What the forward and backward kernels share. Operands are descriptors of [batch, heads, sequence, head_dim]."""
 
 import triton
 import triton.language as tl
@@ -15,22 +15,26 @@ def described(operand: tl.tensor_descriptor | tl.tuple) -> tl.tensor_descriptor:
     if isinstance(operand, tl.tensor_descriptor):
         tensor = operand
     else:
-        pointer, heads, length, width = operand[0], operand[1], operand[2], operand[3]
         tensor = tl.make_tensor_descriptor(
-            pointer, [heads, length, width], [tl.cast(length, tl.int64) * width, width, 1], [1, operand[4], operand[5]]
+            operand[0],
+            shape=[operand[1], operand[2], operand[3], operand[4]],
+            strides=[operand[5], operand[6], operand[7], 1],
+            block_shape=[1, 1, operand[8], operand[9]],
         )
     return tensor
 
 
 @triton.jit
-def load_tile(tensor: tl.tensor_descriptor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
+def load_tile(tensor: tl.tensor_descriptor, item: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
     """Whatever lies past the end of the sequence or the head reads as zero."""
-    return tensor.load([head, row, 0]).reshape(tensor.block_shape[1], tensor.block_shape[2])
+    return tensor.load([item, head, row, 0]).reshape(tensor.block_shape[2], tensor.block_shape[3])
 
 
 @triton.jit
-def store_tile(tensor: tl.tensor_descriptor, head: tl.tensor, row: tl.tensor, values: tl.tensor) -> None:
-    tensor.store([head, row, 0], values.to(tensor.dtype).reshape(tensor.block_shape))
+def store_tile(
+    tensor: tl.tensor_descriptor, item: tl.tensor, head: tl.tensor, row: tl.tensor, values: tl.tensor
+) -> None:
+    tensor.store([item, head, row, 0], values.to(tensor.dtype).reshape(tensor.block_shape))
 
 
 @triton.jit
@@ -41,7 +45,7 @@ def product(left: tl.tensor, right: tl.tensor, total: tl.tensor | None = None) -
 
 @triton.jit
 def place(tiles: tl.tensor, band: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """This program's head and tile. See `Operands.band`."""
+    """This program's head, among those of the whole batch, and its tile. See `Operands.band`."""
     first = tl.program_id(0) // (band * tiles) * band
     within = tl.program_id(0) - first * tiles
     width = tl.minimum(band, tl.num_programs(0) // tiles - first)
