@@ -7,7 +7,9 @@ import ctypes
 import os
 import re
 import subprocess
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -67,6 +69,17 @@ def test_records_as_the_header_lays_them_out_are_read(cupti, tmp_path):
     assert [constant.value for constant in constants] == [cupti_records._FLUSH_FORCED, cupti_records._NO_MORE_RECORDS]
     copies = re.findall(r"CUPTI_ACTIVITY_MEMCPY_KIND_([A-Z]+) += (\d+),", header)
     assert copies == [(name, str(number)) for number, name in enumerate(cupti_records._COPY_KINDS)]
+
+
+@pytest.mark.parametrize("clock", [time.time_ns, lambda: 3 * time.monotonic_ns()], ids=["its own", "cycles"])
+def test_times_are_nanoseconds_whichever_clock_another_profiler_has_left(cupti, clock):
+    recorder = Recorder(cupti[2])
+    recorder._library, recorder._check, recorder._ticks = mock.Mock(), bool, clock
+    recorder.start()
+    length = 100_000 if clock is time.time_ns else 300_000
+    recorder._filled, recorder.read = [(0, 0)], lambda *_: [Activity(now := clock(), now + length, "kernel")]
+    [kernel] = recorder.stop()
+    assert kernel.end - kernel.start == pytest.approx(100_000, rel=0.01)
 
 
 def test_a_failure_is_named(cupti):

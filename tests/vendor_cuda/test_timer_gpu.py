@@ -2,6 +2,8 @@
 
 import ctypes
 import itertools
+import subprocess
+import sys
 import time
 
 import pytest
@@ -9,6 +11,8 @@ import torch
 from bench.workloads import behind_python, on_side_stream, spin
 
 from opbench import Unsupported, bench
+from opbench.recording.device_record import profiling
+from opbench.worker.devices import discovery
 
 pytestmark = pytest.mark.gpu
 
@@ -26,6 +30,26 @@ def test_a_short_kernel_reads_its_own_length(wrap, cache):
     assert 5 <= timing.median_us <= 6.5
     assert (timing.timer, timing.scope, timing.cache) == ("cupti", "kernel_only", cache)
     assert timing.kernels == {"opbench_spin": 1}
+
+
+def test_torchs_profiler_and_the_timer_leave_each_other_right():
+    platform, kernel = discovery.activate("nvidia", "cuda:0"), spin(100)
+    for then in (platform.synchronize, platform.after_profiling, platform.synchronize):
+        with profiling(shapes=False) as events:
+            kernel()
+            platform.synchronize()
+        assert [round(event.duration_ns() / 1000, -1) for event in events if event.name() == "opbench_spin"] == [100]
+        then()
+        assert 100 <= bench(kernel).median_us <= 101.5
+
+
+def test_processes_that_open_the_device_move_no_time():
+    opening = "from ctypes import *; d = CDLL('libcuda.so.1'); d.cuInit(0)"
+    opening += "; d.cuDevicePrimaryCtxRetain(byref(c_void_p()), 0)"
+    others, times = [subprocess.Popen([sys.executable, "-c", opening]) for _ in range(8)], []
+    while any(other.poll() is None for other in others):
+        times.append(bench(spin(5)).median_us)
+    assert 5 <= min(times) <= max(times) <= 6.5
 
 
 def test_host_cost_is_shown_apart():

@@ -12,7 +12,7 @@ from opbench_cuda import triton_start
 
 def test_each_signatures_stub_is_built_once_and_beside_its_kernel(monkeypatch):
     both, driver = threading.Barrier(2, timeout=30), mock.Mock(make_launcher=lambda _, signature, __: str(signature))
-    driver.compile_module_from_src.side_effect = lambda **_: both.wait()
+    driver.compile_module_from_src.side_effect = lambda *_, **__: both.wait()
     compiler = SimpleNamespace(compile=lambda kernel, then: then())
     monkeypatch.setitem(sys.modules, "triton.backends.nvidia.driver", driver)
     monkeypatch.setitem(sys.modules, "triton.compiler", compiler)

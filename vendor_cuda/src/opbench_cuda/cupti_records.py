@@ -7,6 +7,7 @@ wraps each record in a NumPy array, which takes longer than the call being timed
 import ctypes
 import functools
 import struct
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from opbench_cuda.timeline import Activity, shorten
 
 CUDA_MAJORS = ("12", "13")
 """Those whose headers the numbers below were held against. Each new version of a record only adds fields to its end."""
+_TORCHS_MAJOR = str(torch.version.cuda).partition(".")[0]
 
 _MEMCPY, _MEMSET, _KERNEL, _PEER_MEMCPY = 1, 2, 10, 22
 _COPY_LAYOUT = struct.Struct("=4xB11xQQ")  # copyKind, start, end
@@ -37,12 +39,15 @@ _REQUEST = ctypes.CFUNCTYPE(None, ctypes.POINTER(_POINTER), ctypes.POINTER(_SIZE
 _COMPLETE = ctypes.CFUNCTYPE(None, _POINTER, ctypes.c_uint32, _POINTER, _SIZE, _SIZE)
 _NO_MORE_RECORDS = 12
 _KIND = struct.Struct("i")
+_SAME_CLOCK_NS = 10**9
+_RATE_NS, _READINGS = 5 * 10**6, 3
+"""Over this long, the best of so many readings give another clock's rate to about 0.02%."""
 
 
 class Recorder:
     """Turns CUPTI's recording on and off, lends it buffers, and reads those that it has handed back."""
 
-    def __init__(self, cuda_major: str) -> None:
+    def __init__(self, cuda_major: str = _TORCHS_MAJOR) -> None:
         if cuda_major not in CUDA_MAJORS:
             raise OpbenchError(f"opbench-cuda reads the records of CUDA {' and '.join(CUDA_MAJORS)}, not {cuda_major}")
         self._library = ctypes.CDLL(f"libcupti.so.{cuda_major}")  # The copy that torch has loaded.
@@ -50,12 +55,16 @@ class Recorder:
         self._buffers: dict[int, ctypes.Array[ctypes.c_uint64]] = {}
         self._free: list[int] = []
         self._filled: list[tuple[int, int]] = []
+        self._began: tuple[int, int] | None = None
+        """`_both_clocks` at the start, if CUPTI's does not count nanoseconds."""
 
     def start(self) -> None:
         # Registered each time, since any other profiler that ran in between has put its own in their place.
         self._check(self._library.cuptiActivityRegisterCallbacks(*self._callbacks))
         for kind in _LAYOUTS:
             self._check(self._library.cuptiActivityEnable(kind))
+        # torch's profiler leaves CUPTI counting the processor's cycles, and nothing takes that back.
+        self._began = self._both_clocks() if abs(self._ticks() - time.time_ns()) > _SAME_CLOCK_NS else None
 
     def stop(self) -> list[Activity]:
         """Ends the recording, and gives what it holds."""
@@ -67,7 +76,12 @@ class Recorder:
             address, size = self._filled.pop()
             trace += self.read(address, size)
             self._free.append(address)
-        return trace
+        return self._in_nanoseconds(trace, *self._began) if self._began else trace
+
+    def detach(self) -> None:
+        """Takes CUPTI out of the process until its next use. Every device must be idle."""
+        self._check(self._library.cuptiActivityFlushAll(_FLUSH_FORCED))
+        self._check(self._library.cuptiFinalize())
 
     def dropped(self) -> int:
         """How many records CUPTI has had no room for since it was last asked."""
@@ -84,6 +98,26 @@ class Recorder:
             [kind] = _KIND.unpack_from(data, offset)
             if kind in _LAYOUTS:
                 yield _activity(kind, _LAYOUTS[kind].unpack_from(data, offset))
+
+    def _in_nanoseconds(self, trace: list[Activity], first_ticks: int, first_ns: int) -> list[Activity]:
+        time.sleep(max(first_ns + _RATE_NS - time.monotonic_ns(), 0) / 1e9)
+        ticks, ns = self._both_clocks()
+
+        def converted(moment: int) -> int:
+            return (moment - first_ticks) * (ns - first_ns) // (ticks - first_ticks)
+
+        return [each._replace(start=converted(each.start), end=converted(each.end)) for each in trace]
+
+    def _both_clocks(self) -> tuple[int, int]:
+        """CUPTI's clock and the host's at one moment."""
+        readings = [(time.monotonic_ns(), self._ticks(), time.monotonic_ns()) for _ in range(_READINGS)]
+        before, ticks, after = min(readings, key=lambda reading: reading[2] - reading[0])
+        return ticks, (before + after) // 2
+
+    def _ticks(self) -> int:
+        ticks = ctypes.c_uint64()
+        self._check(self._library.cuptiGetTimestamp(ctypes.byref(ticks)))
+        return ticks.value
 
     def _lend(self, address: Any, size: Any, most_records: Any) -> None:
         if not self._free:

@@ -1,5 +1,6 @@
 """NVIDIA GPUs as a platform."""
 
+import contextlib
 import functools
 import os
 import re
@@ -10,10 +11,11 @@ from contextlib import AbstractContextManager
 import torch
 from attrs import evolve
 
-from opbench import BadInput, Device, Platform, Scope, Telemetry, Timer, Unsupported, hookimpl
+from opbench import BadInput, Device, OpbenchError, Platform, Scope, Telemetry, Timer, Unsupported, hookimpl
 from opbench.sdk import log
 from opbench_cuda import graphs, sealed_jobs, triton_start
 from opbench_cuda.cache import Flush
+from opbench_cuda.cupti_records import Recorder
 from opbench_cuda.driver import Driver
 from opbench_cuda.nvml import Monitor, driver_cuda
 from opbench_cuda.sealed_jobs import opbench_access as opbench_access
@@ -98,6 +100,14 @@ class Nvidia(Platform):
 
     def profiled(self) -> AbstractContextManager[object]:
         return torch.cuda.profiler.profile()
+
+    def after_profiling(self) -> None:
+        # While torch's profiler leaves CUPTI attached, each launch takes up to 40% longer.
+        with contextlib.suppress(OpbenchError, OSError):
+            for index in range(torch.cuda.device_count()):
+                if torch.cuda.memory_reserved(index):  # Any other would get a context just for this.
+                    torch.cuda.synchronize(index)
+            Recorder().detach()
 
     def spin(self, microseconds: float) -> Callable[[], object]:
         return self._driver.kernel("opbench_spin", round(1000 * microseconds))

@@ -29,7 +29,7 @@ class CuptiTracer:
     batch: int | None = None
 
     def __init__(self) -> None:
-        self._recorder = Recorder(str(torch.version.cuda).partition(".")[0])
+        self._recorder = Recorder()
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[list[Activity]]:

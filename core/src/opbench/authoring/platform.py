@@ -163,6 +163,9 @@ class Platform(ABC):
         """Marks the call that an outside profiler should record, if this process was started under one."""
         return contextlib.nullcontext()
 
+    def after_profiling(self) -> None:  # noqa: B027
+        """Removes any cost that torch's profiler has left on launches, before a model's step is timed."""
+
     def spin(self, microseconds: float) -> Action:
         """A call that keeps the device busy for a known time, with which `doctor` tests the timer."""
         raise Unsupported(f"the {self.name} platform has no kernel of known length")

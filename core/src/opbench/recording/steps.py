@@ -81,6 +81,7 @@ def capture_step(
     if captured.account is None:
         raise Unsupported("the step did no work on a device; it must run the model, in the thread that calls it")
     platform = platform_of(torch.device(captured.account.device))
+    platform.after_profiling()
     (timing,) = time_steps(run, [contextlib.nullcontext], platform, budget=_CLOCK_SECONDS)
     captured.account = evolve(captured.account, clock_us=timing.median_us)
     return captured
