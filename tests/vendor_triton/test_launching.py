@@ -66,7 +66,7 @@ def test_a_kept_kernel_is_launched_as_triton_would_launch_it(driver):
             launch(activate, 3, *arguments)
     ours, driver.launches = driver.launches, []
     for tensors, numbers, constants in calls:
-        activate[3,](*tensors, *numbers, *constants, num_warps=4, num_stages=3, enable_fp_fusion=True)
+        activate[3,](*tensors, *numbers, *constants, num_warps=4, num_stages=3, maxnreg=None, enable_fp_fusion=True)
     assert ours == driver.launches
 
 
@@ -163,7 +163,7 @@ def test_a_kept_plan_gives_the_launcher_what_a_new_one_would_through_triton(op, 
     # What a call allocates is at the same addresses each time.
     memory = torch.empty(2**16, dtype=torch.uint8)
 
-    def new_empty(like, *shape, dtype=None):
+    def new_empty(like, *shape, dtype=None, memory_format=None):
         shape = torch.empty(*shape or [like.shape], device="meta").shape
         return memory.view(dtype or like.dtype)[: shape.numel()].view(shape)
 

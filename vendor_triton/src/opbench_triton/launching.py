@@ -38,6 +38,7 @@ class Launch:
         warps: The warps of a program.
         stages: The depth of its loops' pipelines.
         views: For each of the first tensors, its view if the kernel takes a descriptor of it.
+        most_registers: A limit for each thread, so that more programs fit a multiprocessor.
     """
 
     def __init__(
@@ -49,10 +50,11 @@ class Launch:
         warps: int = 4,
         stages: int = 3,
         views: tuple[View | None, ...] = (),
+        most_registers: int | None = None,
     ) -> None:
         self._kernel, self._grid = kernel, (programs, 1) if isinstance(programs, int) else programs
         self._numbers, self._constants, self._warps, self._stages = numbers, constants, warps, stages
-        self._views = views
+        self._views, self._registers = views, most_registers
         self._bound: dict[Hashable, Callable[[list[Any]], bool]] = {}
 
     def __call__(self, *tensors: Any) -> None:
@@ -96,13 +98,17 @@ class Launch:
                 self.run(tensors)
             return
         arguments, blocks = self._arguments(tensors), tuple(view and view[2:] for view in self._views)
-        options = (self._warps, self._stages, self._constants, blocks)
+        options = (self._warps, self._stages, self._registers, self._constants, blocks)
         variant = (self._kernel.fn, device, kinds, options, *map(_kind, self._numbers))
         compiled = _compiled.get(variant)
         # Only Triton's own dispatch calls a profiler's hooks.
         if compiled is None or getattr(hook := knobs.runtime.launch_enter_hook, "calls", hook):
             compiled = self._kernel[self._grid](
-                *arguments, num_warps=self._warps, num_stages=self._stages, enable_fp_fusion=True
+                *arguments,
+                num_warps=self._warps,
+                num_stages=self._stages,
+                maxnreg=self._registers,
+                enable_fp_fusion=True,
             )
             if compiled is not None and compiled.function is not None:  # Else it was only compiled, and not loaded.
                 _compiled[variant] = compiled

@@ -89,8 +89,9 @@ def _plan(operands: Operands, is_fp8: bool, blocks: tuple[Tensor, Tensor] | None
     sizes = (count, span, q_len, mask.kv_len, mask.shift, *(blocks[1].shape[2:] if blocks else (0, 0)))
     is_masked = _is_masked(mask, mask.block_size if blocks else tiles.keys)
     constants = (mask.block_size, is_masked, mask.mask == "causal_valid")
+    how = (tiles.warps, tiles.stages, views, tiles.most_registers)
     return _Plan(
-        Launch(attend, (heads * count, parts), (*by_head, *sizes), constants, tiles.warps, tiles.stages, views),
+        Launch(attend, (heads * count, parts), (*by_head, *sizes), constants, *how),
         Launch(merge, heads * q_len, (q_len, parts, head_dim), (power_of_two(parts), width)) if parts > 1 else None,
         parts,
         None if views else tiled,
@@ -103,7 +104,9 @@ def backward(operands: Operands, output: Tensor, statistics: Tensor, incoming: T
     heads, width = q.shape[0] * q.shape[1], _width(q)
     for_queries, for_keys = backward_tiles(width, q.itemsize)
     row_tiles, key_tiles = ceil_div(mask.q_len, for_queries.rows), ceil_div(mask.kv_len, for_keys.keys)
-    dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+    # A cache may have laid K and V out anew, but their gradients go back to projections like Q's.
+    order = (0, 2, 1, 3) if q.stride(1) < q.stride(2) else (0, 1, 2, 3)
+    dq, dk, dv = (torch.empty_permuted(each.shape, order, dtype=q.dtype, device=q.device) for each in (q, k, v))
     row_terms = statistics.new_empty((*q.shape[:2], 3, row_tiles * for_queries.rows))
     any_large = statistics.new_zeros(1)
 

@@ -8,6 +8,8 @@ import triton
 from opbench.sdk import is_interpreting_triton
 
 HOPPER = 90
+_THREE_PROGRAMS, _FOUR_PROGRAMS = 168, 128
+"""The most registers with which so many programs of four warps fit an SM."""
 _INTERPRETED = is_interpreting_triton()
 
 
@@ -51,7 +53,7 @@ def forward_tiles(width: int, itemsize: int, q_len: int, *, masked: bool) -> Til
     if not masked and q_len >= 64:
         # Without a pipeline a third program fits. A mask would take its registers, and decoding needs loads in flight.
         return Tiles(64, 128, 4, 1)
-    return Tiles(64, 64, 4, 3) if width == 128 else Tiles(64, 128, 4, 2)
+    return Tiles(64, 64, 4, 3) if width == 128 else Tiles(64, 128, 4, 2, _THREE_PROGRAMS if q_len >= 64 else None)
 
 
 def backward_tiles(width: int, itemsize: int) -> tuple[Tiles, Tiles]:
@@ -67,4 +69,6 @@ def backward_tiles(width: int, itemsize: int) -> tuple[Tiles, Tiles]:
         return Tiles(64, 32, 4, 2), Tiles(32, 64, 8, 1)
     if width == 128:
         return Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 2)
-    return Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3, most_registers=168 if width == 64 else None)  # So three fit an SM.
+    if width == 64:
+        return Tiles(64, 64, 4, 2, _FOUR_PROGRAMS), Tiles(64, 64, 4, 3, _THREE_PROGRAMS)
+    return (Tiles(64, 64, 4, 3),) * 2
