@@ -51,11 +51,13 @@ def choice(name):
     return SimpleNamespace(swap=Swap(op=name, backend="b", case={}, mode="fwd", modules=("norm",)))
 
 
-def proof_with(monkeypatch, time_steps):
+def proof_with(monkeypatch, time_steps, host_bound=None):
     monkeypatch.setattr(proof, "time_steps", time_steps)
     monkeypatch.setattr(proof, "Applied", lambda _, plan, __: SimpleNamespace(for_a_turn=plan))
     monkeypatch.setattr(proof.Proof, "_fault", lambda *_: None)
-    return proof.Proof(None, None, None, lambda: None, SimpleNamespace(device="cpu", clock_us=100))
+    return proof.Proof(
+        None, None, None, lambda: None, SimpleNamespace(device="cpu", clock_us=100, host_bound=host_bound)
+    )
 
 
 @pytest.mark.parametrize(
@@ -85,3 +87,12 @@ def test_a_plan_that_fails_the_check_is_named_as_the_reason_once(monkeypatch):
     monkeypatch.setattr(proof.Proof, "_fault", lambda *_: "it is wrong")
     assert trying.together(alone, []) is None
     assert [swap.reason for swap in trying.left_out] == ["beside the others, it is wrong"] * 2
+
+
+@pytest.mark.parametrize(("host_bound", "after", "kept"), [(False, 100.5, "a"), (False, 103, "b"), (True, 100.5, "b")])
+def test_where_the_device_bounds_a_step_noise_does_not_overrule_the_race(monkeypatch, host_bound, after, kept):
+    def time_steps(_, variants, *__, **___):
+        return [timing(100, 1), timing(after if variants[1][0].swap.op == "a" else 99.5, 1)]
+
+    [trial] = proof_with(monkeypatch, time_steps, host_bound).best_of_each([[choice("a"), choice("b")]])
+    assert trial.choices[0].swap.op == kept

@@ -21,6 +21,7 @@ from .engine.engine import (
     ask_worker as ask_worker,
     current_engine as current_engine,
     devices_of as devices_of,
+    keeping_helpers as keeping_helpers,
     run_probe as run_probe,
 )
 from .engine.inspection import (

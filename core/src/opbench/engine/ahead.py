@@ -70,7 +70,7 @@ def _work_ahead(runner: DeviceRunner, jobs: Sequence[Job]) -> _Outcomes:
     jobs = [job for job in jobs if call_key(job) not in runner.compiled]
     is_untimed = all(job.settings.check_only and not job.settings.save for job in firsts)
     are_whole = is_untimed and len(set(map(implementation_key, firsts))) > helpers
-    tasks = Tasks(jobs, firsts if len(firsts) >= fewest else [], are_whole=are_whole)
+    tasks = Tasks(jobs, firsts if len(firsts) >= fewest else [], are_whole=are_whole, are_kept=runner.keeps_helpers)
     return _Crew(runner, share, tasks, helpers).run()
 
 

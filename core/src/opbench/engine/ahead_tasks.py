@@ -18,7 +18,7 @@ _SLOW_SECONDS = 1
 """A first call that takes longer has compiled something."""
 _TELLING_CALLS = 2
 """So many slow calls show that helpers are needed, and so many quick ones in a row that a series is compiled."""
-_MANY_CONFIGURATIONS = 8
+_MANY_KERNELS = 8
 _SLOW_HAZARDS_SECONDS = 1.5
 _SLOW_ROUND_SECONDS = 5
 
@@ -38,10 +38,11 @@ class Tasks:
     """The jobs that are still to be prepared: with their hazards, or by a first call alone.
 
     With `are_whole`, those with hazards get all their steps. One helper then takes all of a backend's, in order, since
-    it may wrongly carry something from one dtype or pass to the next.
+    it may wrongly carry something from one dtype or pass to the next. With `are_kept`, helpers stay for a later run,
+    so starting them early wastes nothing.
     """
 
-    def __init__(self, jobs: Sequence[Job], with_hazards: Sequence[Job], *, are_whole: bool) -> None:
+    def __init__(self, jobs: Sequence[Job], with_hazards: Sequence[Job], *, are_whole: bool, are_kept: bool) -> None:
         self.are_whole = are_whole
         self._following: dict[DeviceRunner, deque[Job]] = {}
         self._chain_key: Callable[[Job], Hashable] = implementation_key if are_whole else id
@@ -61,7 +62,8 @@ class Tasks:
         self._assistants: set[DeviceRunner] = set()
         self._quick_calls: Counter[Hashable] = Counter()
         # Each configuration of a kernel compiles anew, though often in less than `_SLOW_SECONDS`.
-        self._slow_calls = _TELLING_CALLS * (len({hashable(job.config) for job in jobs}) > _MANY_CONFIGURATIONS)
+        kernels = {(implementation_key(job) if are_kept else None, hashable(job.config)) for job in distinct.values()}
+        self._slow_calls = _TELLING_CALLS * (len(kernels) > _MANY_KERNELS)
 
     @property
     def is_compiling(self) -> bool:

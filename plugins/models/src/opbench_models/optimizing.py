@@ -36,8 +36,9 @@ from opbench_models.state import kept
 PathLike = str | os.PathLike[str]
 
 _STEP = OutputKind("a model's step", r'\{\n  "format": \d+,\n  "model"')
-_COMPILING_ENDS_WITHIN_SECONDS = 155
-"""Unless it was asked for. With the last trials, the whole should take three minutes."""
+_MOST_SECONDS = 180
+"""Compiling is not begun if the whole would then take longer, unless it was asked for."""
+_LAST_TRIALS_SECONDS, _LAST_TRIALS_STEPS = 15, 200
 
 
 def optimize(
@@ -90,7 +91,8 @@ def optimize(
         proof = Proof(model, step, original, rewind, account)
         kernels, compiled = proof.best_of_each(rivals), []
         if compile or (compile is None and account.device != "cpu" and not backends):
-            deadline = math.inf if compile else started + _COMPILING_ENDS_WITHIN_SECONDS
+            last_trials = _LAST_TRIALS_SECONDS + _LAST_TRIALS_STEPS * (account.clock_us or 0) / 1e6
+            deadline = math.inf if compile else started + _MOST_SECONDS - last_trials
             compiled = compiled_trials(model, step, account, proof, deadline)
         final = proof.together(kernels, compiled)
     result = _result(model, account, final, [*kernels, *compiled])

@@ -52,10 +52,8 @@ class Trial:
         return wins_turns or (self.after.ci_high_us or float("inf")) < (self.before.ci_low_us or 0)
 
     @property
-    def is_hopeful(self) -> bool:
-        """Whether kernels gained a little. Such gains may add up to a sure one. Compiled code must gain alone."""
-        is_compiled = any(isinstance(choice, CompiledBlocks) for choice in self.choices)
-        return not is_compiled and self.saved_us > LEAST_GAIN * (self.before.median_us or 0)
+    def is_slower(self) -> bool:
+        return (self.after.ci_low_us or 0) > (self.before.ci_high_us or float("inf"))
 
     @property
     def is_unclear(self) -> bool:
@@ -67,8 +65,7 @@ class Trial:
         """Why choices that do not help are left out."""
         times = f"{format_time(self.after.median_us)} with it, and {format_time(self.before.median_us)} without"
         advice = "; the machine is too noisy to tell, so try again when it is idle" if self.is_unclear else ""
-        is_slower = (self.after.ci_low_us or 0) > (self.before.ci_high_us or float("inf"))
-        return f"the step is {'slower' if is_slower else 'within noise'} by the clock: {times}{advice}"
+        return f"the step is {'slower' if self.is_slower else 'within noise'} by the clock: {times}{advice}"
 
 
 class Proof:
@@ -83,12 +80,12 @@ class Proof:
         account: Account,
     ) -> None:
         self._model, self._step, self._original, self._rewind = model, step, original, rewind
-        self._device = torch.device(account.device)
+        self._device, self._is_device_bound = torch.device(account.device), account.host_bound is False
         self._budget = max(_LEAST_SECONDS, _SAMPLES * (account.clock_us or 0) / 1e6)
         self.left_out: list[Swap] = []
 
     def best_of_each(self, rivals: Sequence[Sequence[Choice]]) -> list[Trial]:
-        """Of each list of rivals, the first that helps on its own, or else the most hopeful."""
+        """Of each list of rivals, the first that helps on its own, or else the first that is hopeful."""
         best, waiting = [], [(list(choices), list[Trial]()) for choices in rivals if choices]
         while waiting:
             timed, faults = self._trials([(choices[0],) for choices, _ in waiting])
@@ -98,8 +95,7 @@ class Proof:
                 tried += filter(None, [trials.get(id(choices.pop(0)))])
                 if not choices or (tried and tried[-1].helps):
                     choices.clear()
-                    gaining = (trial for trial in tried if trial.helps or trial.is_hopeful)
-                    kept = sorted(gaining, key=lambda trial: (trial.helps, trial.saved_us))[-1:]
+                    kept = [*(trial for trial in tried if trial.helps), *filter(self._is_hopeful, tried)][:1]
                     best += kept
                     self.left_out += [_left_out(trial, trial.verdict) for trial in tried if trial not in kept]
             waiting = [entry for entry in waiting if entry[0]]
@@ -126,6 +122,16 @@ class Proof:
                 usual = "it helps alone, but not beside the others" if final else _NOT_AGAIN
                 self.left_out.append(_left_out(trial, next(iter(reasons), usual) if trial.helps else trial.verdict))
         return final
+
+    def _is_hopeful(self, trial: Trial) -> bool:
+        """Whether a gain within noise may add up with others to a sure one. Compiled code must gain alone.
+
+        Where the device bounds the step, a kernel's race says more than one such trial, unless that is plainly slower.
+        """
+        if any(isinstance(choice, CompiledBlocks) for choice in trial.choices):
+            return False
+        gains = trial.saved_us > LEAST_GAIN * (trial.before.median_us or 0)
+        return gains or (self._is_device_bound and not trial.is_slower)
 
     def _trials(self, plans: Sequence[tuple[Choice, ...]], *, lead_in: bool = False) -> tuple[list[Trial], Faults]:
         """The plans that are right, which all take turns with the model's own code, and the others."""

@@ -12,7 +12,7 @@ from torch import nn
 
 import opbench
 from opbench import Capture, Job, Result
-from opbench.sdk import HAZARDS, Account, Region, Swap, job_key, registry
+from opbench.sdk import HAZARDS, Account, Region, Swap, job_key, keeping_helpers, registry
 from opbench_models.choices import Kernel
 from opbench_models.finder import Sighting
 from opbench_models.proof import LEAST_GAIN
@@ -25,7 +25,7 @@ _LEAST_SHARE = 0.02
 """Of the device's time, for a call that is one kernel of torch's already: a rival seldom saves a third of that."""
 _SETTINGS = {"cache": "warm", "timeout": 90}
 _SMALLER = 16
-_LONG_CALL_US = 2000
+_LONGEST_CALL_US = 8000
 _GUARDED_KINDS = ("layout", "address", "size", "stream")
 
 
@@ -97,7 +97,7 @@ def race(groups: Sequence[Group], racing: Racing) -> tuple[list[list[Kernel]], l
 
     Hazards take the longest, so only those backends get them that could be chosen.
     """
-    with tempfile.TemporaryDirectory(prefix="opbench-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="opbench-") as scratch, keeping_helpers():
         return _race(groups, racing, racing.folder or Path(scratch))
 
 
@@ -159,7 +159,7 @@ def _finalists(
 def _checks(group: Group, job: Job, racing: Racing, files: Path) -> list[Job]:
     """The case with hazards; then the smallest sizes, odd ones, and the largest; then any padding on the left."""
     pattern, case = group.sighting.site.pattern, job.case
-    larger = 2 if group.time_us / group.calls > _LONG_CALL_US else 4
+    larger = 2 if group.time_us / group.calls * 4 ** len(pattern.sizes) > _LONGEST_CALL_US else 4
     smallest = {name: max(case[name] // _SMALLER, 1) for name in pattern.sizes}
     others = [
         smallest | ({pattern.batch: 1} if pattern.batch else {}),
