@@ -2,9 +2,10 @@
 
     python tests/bench/large_problems.py KERNELBENCH [--memory-gb 80] [--count 25] [--only 19,45] [--by kernel,eval]
 
-KERNELBENCH is the folder that holds `level1`. Each problem runs at its published size against its own code. The peak
-is what the driver reports for all of the command's processes, so it includes contexts and cached blocks. The run fails
-unless the peak is within the cap, every row is `ok` and has a full truth, and both backends have a time.
+KERNELBENCH is the folder that holds `level1`. Each problem runs at its published size against its own code, while
+this process holds all of the card's memory beyond the cap. The peak is what the driver reports for all of the command's
+processes, so it includes contexts and cached blocks. The run fails unless every row is `ok` and has a full truth, and
+both backends have a time.
 """
 
 import argparse
@@ -49,6 +50,13 @@ def used_bytes():
     ours = {process.pid for process in psutil.Process().children(recursive=True)}
     running = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
     return sum(process.usedGpuMemory or 0 for process in running if process.pid in ours)
+
+
+def all_memory_but(gigabytes):
+    free, _ = torch.cuda.mem_get_info(DEVICE)
+    held = torch.empty(max(free - int(gigabytes * 1e9), 0), dtype=torch.uint8, device=DEVICE)
+    print(f"{torch.cuda.mem_get_info(DEVICE)[0] / 1e9:.1f} GB of the device's memory are free")
+    return held
 
 
 def most_used_bytes(ended):
@@ -111,6 +119,7 @@ def main():
         parser.error(f"there is no such problem in {options.kernelbench / 'level1'}")
     os.environ["OPBENCH_MEMORY_GB"] = str(options.memory_gb)
     pynvml.nvmlInit()
+    _beyond_the_cap = all_memory_but(options.memory_gb)
     print(f"{'problem':<32}{'GiB':>6}  {'by':<8}{'status':<8}{'seconds':>8}{'peak GiB':>10}{'multiple':>10}  truth")
     faults, multiples = 0, []
     for problem in problems:
