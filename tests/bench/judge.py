@@ -1,12 +1,12 @@
 """How quickly `opbench serve` answers, and whether it stays sound under load.
 
     python tests/bench/judge.py latency [--count 20] [--ops 4] [FLAGS OF opbench serve...]
-    python tests/bench/judge.py load [--count 2000] [--ops 24] [--seconds N] [--clients 28] [FLAGS...]
+    python tests/bench/judge.py load [--count 2000] [--ops 24] [--seconds N] [--clients 64] [FLAGS...]
 
 `latency` sends one request at a time to a warm service: new Triton kernels, then syntax errors, then repeats.
-`load` sends `MIX` from many clients, kills a device's worker on the way, and follows the memory of the service and of
-that device's worker. `--seconds` stops it early. Both fail unless every candidate gets the verdict that it was written
-for, and on an accelerator also if they miss a target.
+`load` warms it on one op, sends `MIX` from many clients, kills a device's worker on the way, and follows the memory of
+the service and of that worker. `--seconds` stops it early. Both fail unless every candidate gets the verdict that it
+was written for, and on an accelerator also if they miss a target.
 """
 
 import argparse
@@ -32,6 +32,8 @@ import opbench
 TARGET_SECONDS = {"new": 2.5, "syntax error": 0.1, "repeat": 0.1}
 TARGET_AN_HOUR, TARGET_OPS = 3600, 20
 MOST_GROWTH = 0.1
+WARM_UP = 17
+"""One that starts the service's work, and a batch that needs all its workers."""
 MIX = [*["passed"] * 4, "mismatch", *["passed"] * 3, "error"] * 5 + ["passed", "crash", "passed", "crash", "timeout"]
 
 
@@ -111,6 +113,9 @@ def latency(service, ops, options):
 
 def load(service, ops, options):
     """Gives the answers with what each should be, and the targets that were missed."""
+    with ThreadPoolExecutor(WARM_UP) as pool:
+        list(pool.map(lambda number: service.grade(*candidate(10**6 + number, "passed", ops[:1])), range(WARM_UP)))
+    used_before = service.cpu_seconds()
     count, started, numbers = options.count or 2000, time.monotonic(), itertools.count()
     answers, memory, killed = [], [], False
 
@@ -139,7 +144,8 @@ def load(service, ops, options):
     rate = 3600 * len(answers) / (seconds := time.monotonic() - started)
     met = len({candidate(number, "passed", ops)[0] for number in range(len(answers))})
     print(f"{len(answers):,} candidates for {met} ops in {seconds:.0f} s: {rate:,.0f} an hour")
-    print(f"each took {seconds / len(answers):.2f} s, and {service.cpu_seconds() / len(answers):.2f} CPU-seconds")
+    used = service.cpu_seconds() - used_before
+    print(f"each took {seconds / len(answers):.2f} s, and {used / len(answers):.2f} CPU-seconds")
     assert killed, "no worker was found to kill"
     graded = [verdict["candidate"] for verdict, _ in answers if "candidate" in verdict]
     assert len(set(graded)) == len(graded), "two got the same verdict"
@@ -159,7 +165,7 @@ def main():
     parser.add_argument("--count", type=int)
     parser.add_argument("--ops", type=int)
     parser.add_argument("--seconds", type=float, default=float("inf"))
-    parser.add_argument("--clients", type=int, default=28)
+    parser.add_argument("--clients", type=int, default=64)
     options, flags = parser.parse_known_args()
     test, usual_ops = (latency, 4) if options.test == "latency" else (load, len(FORMULAS))
     with tempfile.TemporaryDirectory() as scratch:

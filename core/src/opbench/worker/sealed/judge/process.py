@@ -64,6 +64,7 @@ class SealedProcess:
         confined: False leaves it unconfined even so.
         scratch: Its own folder; by default a new one.
         has_siblings: True if other processes use that folder at the same time. It then gets a home within it.
+        rehearses: True to have it load the check's own kernels at once.
     """
 
     def __init__(
@@ -77,6 +78,7 @@ class SealedProcess:
         confined: bool = True,
         scratch: Scratch | None = None,
         has_siblings: bool = False,
+        rehearses: bool = False,
     ) -> None:
         self._platform, self._waiting, self.scratch = platform, waiting, scratch or Scratch()
         clean = confinement = None
@@ -91,7 +93,8 @@ class SealedProcess:
             environment = clean.environment() | access.private_variables(folder, self._home.path)
         self._child = Child(_ENTRY, spawn=platform.device.spawn, environment=environment, probe=probe, clean=clean)
         place = {"platform": platform.name, "device": platform.device.id}
-        self._child.send(confinement=confinement, **place, preload=preload, is_spare=code == access.NO_CODE)
+        ahead = {"preload": preload, "is_spare": code == access.NO_CODE, "rehearses": rehearses}
+        self._child.send(confinement=confinement, **place, **ahead)
         self._progress, self._watchdog = Progress(code.files if code else ()), Watchdog(self._child.kill)
         with self._progress.their_end as pipe:
             self._child.send_descriptor(pipe.fileno())
