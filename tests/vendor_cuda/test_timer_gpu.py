@@ -2,8 +2,6 @@
 
 import ctypes
 import itertools
-import subprocess
-import sys
 import time
 
 import pytest
@@ -41,15 +39,6 @@ def test_torchs_profiler_and_the_timer_leave_each_other_right():
         assert [round(event.duration_ns() / 1000, -1) for event in events if event.name() == "opbench_spin"] == [100]
         then()
         assert 100 <= bench(kernel).median_us <= 101.5
-
-
-def test_processes_that_open_the_device_move_no_time():
-    opening = "from ctypes import *; d = CDLL('libcuda.so.1'); d.cuInit(0)"
-    opening += "; d.cuDevicePrimaryCtxRetain(byref(c_void_p()), 0)"
-    others, times = [subprocess.Popen([sys.executable, "-c", opening]) for _ in range(8)], []
-    while any(other.poll() is None for other in others):
-        times.append(bench(spin(5)).median_us)
-    assert 5 <= min(times) <= max(times) <= 6.5
 
 
 def test_host_cost_is_shown_apart():

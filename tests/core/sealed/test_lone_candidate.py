@@ -62,10 +62,10 @@ class Worker:
             for job in self.cases
         ]
 
-    def grade(self, jobs, members=1):
+    def grade(self, jobs):
         """The rows, and for each process that was called its dtypes and its home."""
         self._rows = []
-        precompile.precompile(self.runner, jobs, None, members, is_warm=self._count > 1)
+        precompile.precompile(self.runner, jobs, None)
         for job in jobs:
             self.runner.run([job], None)
         seen = {}
@@ -76,8 +76,7 @@ class Worker:
         return self._rows, seen
 
     def spares(self):
-        with self.pool.lock:
-            return [process._pid for spares in self.pool._spares for process in spares.processes if process.is_alive()]
+        return [process._pid for process in self.pool._spares.processes] if self.pool._spares else []
 
     def _receive(self, result=None, **_):
         self._rows += [result] if result else []
@@ -102,7 +101,7 @@ def worker(write, cases):
 @pytest.fixture
 def warm(worker):
     with worker.pool.lock:
-        worker.pool.start_lone_spares(2)
+        worker.pool.start_spares(2)
         worker.pool.await_quiet()
     return worker
 
@@ -115,15 +114,6 @@ def test_dtypes_go_to_processes_of_their_own_and_from_the_third_candidate_on_tho
         other, timed = sorted(seen.values(), key=len)
         assert (other & timed, "torch.float32" in timed) == ({"torch.float16"}, True)
         assert set(spares) == (set(seen) if has_spares else set())
-    assert not set(worker.spares()) & set(seen)
-
-
-def test_a_batchs_processes_start_while_the_one_before_is_timed_and_each_serves_one_candidate(worker):
-    for has_spares in (False, True):
-        spares = worker.spares()
-        rows, seen = worker.grade([*worker.jobs(), *worker.jobs("return x.numpy()")], members=2)
-        assert [row.status for row in rows] == ["ok"] * 4 + ["rejected"] * 4
-        assert (len(seen), set(spares)) == (2, set(seen) if has_spares else set())
     assert not set(worker.spares()) & set(seen)
 
 
@@ -153,7 +143,7 @@ def test_a_spare_reads_no_other_file_and_its_errors_name_the_real_one(warm, writ
 
 
 def test_a_spare_that_died_is_not_held_against_the_candidate(warm):
-    for process in warm.pool._spares[0].processes:
+    for process in warm.pool._spares.processes:
         process.kill()
     assert {row.status for row in warm.grade(warm.jobs())[0]} == {"ok"}
 
@@ -162,7 +152,7 @@ def test_spares_are_not_used_for_files_within_a_library(worker, tmp_path, monkey
     jobs = worker.jobs()
     monkeypatch.setenv(access.PATHS_VARIABLE, str(tmp_path))
     with worker.pool.lock:
-        worker.pool.start_lone_spares(1)
+        worker.pool.start_spares(1)
         worker.pool.use_spares(jobs[0], 1)
     assert worker.spares()
 

@@ -168,9 +168,9 @@ def test_code_that_is_slow_beside_another_gets_its_whole_time_alone(run, meeting
 def test_what_passes_hazards_only_beside_others_or_before_its_timing_fails(run, meeting, monkeypatch):
     precompile = DeviceRunner.precompile
 
-    def marked(*arguments, **options):
+    def marked(*arguments):
         (meeting / "beside").touch()
-        precompile(*arguments, **options)
+        precompile(*arguments)
         (meeting / "beside").unlink()
 
     monkeypatch.setattr(DeviceRunner, "precompile", marked)
@@ -190,10 +190,10 @@ def team(monkeypatch):
 def test_workers_prepare_their_shares_together_and_once_more_after_a_kill(run, team, monkeypatch):
     asked, precompile = [], DeviceRunner.precompile
 
-    def noted(member, *arguments, **options):
+    def noted(member, *arguments):
         asked.append(member)
         assert arguments[-1] == 2
-        precompile(member, *arguments, **options)
+        precompile(member, *arguments)
         if member is asked[0] and asked.count(member) == 1:
             member._worker.kill()
 

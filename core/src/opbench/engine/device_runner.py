@@ -161,10 +161,10 @@ class DeviceRunner:
         outcomes = self.hazard_outcomes.pop(series_key(job), {})
         return row, {} if self._is_doubtful else outcomes
 
-    def precompile(self, jobs: Sequence[Job], members: int = 1, *, is_warm: bool = False) -> None:
+    def precompile(self, jobs: Sequence[Job], members: int = 1) -> None:
         """Gives sealed jobs a head start. A failure here is nobody's, since `run` then does the same work alone.
 
-        `members` is how many workers are doing so on the device. With `is_warm`, as many candidates are expected again.
+        `members` is how many workers are doing so on the device.
         """
         self.was_killed = False
         if not (sealed := [job for job in jobs if job.settings.sealed and not job.unsupported]):
@@ -172,7 +172,7 @@ class DeviceRunner:
         worker, self._used = self._ready(), True
         limit = max(job.settings.timeout for job in sealed) + _REFERENCE_GRACE_SECONDS
         try:
-            worker.send(request="precompile", jobs=sealed, folder=self._folder, members=members, is_warm=is_warm)
+            worker.send(request="precompile", jobs=sealed, folder=self._folder, members=members)
             while "running" in (message := worker.receive(limit)):
                 pass
             if "answer" in message:

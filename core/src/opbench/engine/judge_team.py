@@ -39,8 +39,6 @@ class JudgeTeam(DeviceRunner):
         """The jobs that each member has yet to run, until it has had a second head start on them."""
         self._working = 1
         """How many members have a share of the batch."""
-        self._batches = 0
-        """Those that brought new candidates. A single command would never use processes that start for the next."""
         self.make_room = functools.partial(self._make_room_for, self)
 
     def begin(self, jobs: Sequence[Job], folder: Path | None) -> None:
@@ -51,7 +49,7 @@ class JudgeTeam(DeviceRunner):
         for partner in self._partners:
             partner.begin(jobs, folder)
 
-    def precompile(self, jobs: Sequence[Job], members: int = 1, *, is_warm: bool = False) -> None:
+    def precompile(self, jobs: Sequence[Job], members: int = 1) -> None:
         sealed = [job for job in jobs if job.settings.sealed and not job.unsupported]
         self._share_out(sealed)
         shares = grouped(sealed, self._member)
@@ -60,7 +58,7 @@ class JudgeTeam(DeviceRunner):
 
         def head_start(member: DeviceRunner) -> None:
             try:
-                self._precompile(member, shares[member])
+                DeviceRunner.precompile(member, shares[member], self._working)
             except OpbenchError:  # A device may admit no further process.
                 if member is self:
                     raise
@@ -71,7 +69,7 @@ class JudgeTeam(DeviceRunner):
 
     def run(self, jobs: Sequence[Job]) -> list[Result]:
         for member in [member for member in self._to_retry if member.was_killed]:
-            self._precompile(member, list(self._to_retry.pop(member).values()))
+            DeviceRunner.precompile(member, list(self._to_retry.pop(member).values()), self._working)
         rows: dict[int, Result] = {}
         floor_binds = True
         baselines_first = sorted(range(len(jobs)), key=lambda index: not jobs[index].trusted)
@@ -100,13 +98,9 @@ class JudgeTeam(DeviceRunner):
         for partner in self._partners:
             partner.close()
 
-    def _precompile(self, member: DeviceRunner, jobs: Sequence[Job]) -> None:
-        DeviceRunner.precompile(member, jobs, self._working, is_warm=self._batches > 1)
-
     def _share_out(self, sealed: Sequence[Job]) -> None:
         """An implementation stays with its member, who has its process and knows its hazards' outcomes."""
         new = [job for job in sealed if _implementation(job) not in self._member_of]
-        self._batches += not all(job.trusted for job in new)
         loads = dict.fromkeys(self._members(new), 0)
         for own in sorted(grouped(new, _implementation).values(), key=lambda own: (own[0].trusted, -len(own))):
             self._member_of[_implementation(own[0])] = member = min(loads, key=loads.__getitem__)

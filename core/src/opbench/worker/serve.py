@@ -125,9 +125,9 @@ class Requests:
         """Compiles one job's backend, and tries its hazards, while other workers are on the device."""
         prepare(from_data(jobs[0], Job), self._state, part, is_whole=is_whole, is_helper=self._is_helper)
 
-    def precompile(self, jobs: list[Any], folder: str | None, members: int, *, is_warm: bool) -> None:
+    def precompile(self, jobs: list[Any], folder: str | None, members: int) -> None:
         """Does the untimed part of sealed jobs, side by side, as one of so many workers on the device."""
-        precompile(self._sealed, from_data(jobs, list[Job]), Path(folder) if folder else None, members, is_warm=is_warm)
+        precompile(self._sealed, from_data(jobs, list[Job]), Path(folder) if folder else None, members)
 
     def run(self, jobs: list[Any], folder: str | None) -> None:
         """Runs the jobs of one case, and sends each one's row."""

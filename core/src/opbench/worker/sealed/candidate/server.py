@@ -56,8 +56,7 @@ class Server:
         platform: The name of the platform.
         device: The id of the device to activate.
         preload: True to do at once what most kernels' first call would wait for.
-        is_spare: True if it has time to do that for the timer too.
-        rehearses: True if it may also run kernels, to do that for the checks.
+        is_spare: True if it has time to do that for the checks and the timer too.
     """
 
     _function: Callable[..., Any] | None
@@ -67,24 +66,16 @@ class Server:
     _measures_memory = False
 
     def __init__(
-        self,
-        channel: Channel,
-        progress: int,
-        platform: str,
-        device: str,
-        preload: bool,
-        is_spare: bool,
-        rehearses: bool,
+        self, channel: Channel, progress: int, platform: str, device: str, preload: bool, is_spare: bool
     ) -> None:
         self._channel, self._platform = channel, discovery.activate(platform, device)
         if preload:
             self._platform.preload()
             plugins.load_group("loaders")
         self._timer = functools.cache(self._platform.timer)
-        with contextlib.suppress(Exception):  # Its first job will say why.
-            if rehearses:
+        if is_spare:
+            with contextlib.suppress(Exception):  # Its first job will say why.
                 rehearse(self._platform)
-            if is_spare:
                 self._timer(self._platform.device.scopes[0])
         faulthandler.register(STACK_SIGNAL, progress, all_threads=False)
         result_shapes.ask_judge = self._result_shapes

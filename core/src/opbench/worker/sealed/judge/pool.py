@@ -13,7 +13,7 @@ from opbench.model.identity import backend_key
 from opbench.model.job import Job, Probe
 from opbench.model.result import Result
 from opbench.processes.scratch import Scratch
-from opbench.worker.sealed.judge.access import INDUCTOR_FOLDER, own_code
+from opbench.worker.sealed.judge.access import INDUCTOR_FOLDER, NO_CODE, own_code
 from opbench.worker.sealed.judge.process import SealedProcess
 from opbench.worker.sealed.judge.spares import Spares, only_file
 
@@ -55,12 +55,10 @@ class ProcessPool:
         self._scratch: dict[Owner, Scratch] = defaultdict(Scratch)
         """It outlasts a process, so that the owner's next one need not compile again."""
         self._ops: set[str] = set()
-        self._spares: list[Spares] = []
-        self.wanted_spares = 0
-        """How many `add_spare` may have waiting for the next batch."""
+        self._spares: Spares | None = None
         self._leaving: list[SealedProcess] = []
         """Killed, but perhaps not yet gone."""
-        self._claimed_bytes = 0
+        self._lone_candidates = self._claimed_bytes = 0
         self._memory_freed, self._turn_to_start = threading.Condition(), threading.Lock()
         self.lock = threading.Lock()
         """Held by the thread that is judging. It lets go only to wait for a process, so several compile at once."""
@@ -112,16 +110,18 @@ class ProcessPool:
             self._turn_to_start.release()
 
     def use_spares(self, job: Job, lanes: int) -> bool:
-        """Gives a new candidate spare processes, if there are some that suit it. False if no spare ever could."""
+        """Gives a lone candidate the spare processes, if they suit it. True if new ones are worth starting.
+
+        That is so from a worker's second lone candidate on, since a single command would never use them.
+        """
         owner = owner_of(job)
         try:
             if owner is None or owner in self._scratch or not (file := only_file(job)):
                 return False
-            spares = min(self._spares, key=lambda each: abs(len(each.processes) - lanes), default=None)
-            if spares and not spares.would_see_too_much(job):
+            self._lone_candidates += 1
+            if (spares := self._spares) and not spares.would_see_too_much(job):
                 spares.give(file)
-                self._spares.remove(spares)
-                self._scratch[owner] = spares.scratch
+                self._spares, self._scratch[owner] = None, spares.scratch
                 for lane, process in enumerate(spares.processes):
                     if lane < lanes and process.is_alive():
                         self._kept[owner_of(job, lane)] = process
@@ -130,17 +130,18 @@ class ProcessPool:
         except Exception:  # The job's own row will say why.
             self._dismiss_spares()
             return False
-        return True
+        return self._spares is None and self._lone_candidates > 1
 
-    def start_lone_spares(self, lanes: int) -> None:
-        """Starts the processes of the next lone candidate, unless they are there."""
-        if not any(spares.is_rehearsed for spares in self._spares):
-            self._start_spares(lanes, is_rehearsed=True)
+    def start_spares(self, count: int) -> None:
+        """Starts the processes of the next lone candidate."""
 
-    def add_spare(self) -> None:
-        """Starts a process for the next batch. That may go on beside a timing, since it runs no kernel."""
-        if len(self._spares) < self.wanted_spares:
-            self._start_spares(1, is_rehearsed=False)
+        def start(scratch: Scratch, lane: int) -> SealedProcess:
+            return SealedProcess(
+                self._platform, self._unlocked, preload=True, code=NO_CODE, scratch=scratch, has_siblings=lane > 0
+            )
+
+        with contextlib.suppress(Exception):  # That candidate will start its own.
+            self._spares = Spares(count, start)
 
     def take(self, job: Job | None, lane: int = 0) -> SealedProcess:
         """The job's process, or for `None` the trusted one, until `give_back`."""
@@ -157,10 +158,9 @@ class ProcessPool:
             self._kept[owner] = process
 
     def await_quiet(self) -> None:
-        """Waits for the processes that may run kernels while they start or end."""
+        """Waits for the processes that are still starting or ending, since they use the device."""
         self._await_leaving()
-        rehearsing = (process for spares in self._spares if spares.is_rehearsed for process in spares.processes)
-        for process in [*self._kept.values(), *rehearsing]:
+        for process in [*self._kept.values(), *(self._spares.processes if self._spares else ())]:
             with contextlib.suppress(OpbenchError):
                 process.await_start()
 
@@ -212,14 +212,10 @@ class ProcessPool:
             self._leaving.pop().close()
 
     def _dismiss_spares(self) -> bool:
-        dismissed, self._spares = self._spares, []
-        for process in (process for spares in dismissed for process in spares.processes):
+        spares, self._spares = self._spares, None
+        for process in spares.processes if spares else ():
             process.close()
-        return bool(dismissed)
-
-    def _start_spares(self, count: int, *, is_rehearsed: bool) -> None:
-        with contextlib.suppress(Exception):  # That candidate will start its own.
-            self._spares.append(Spares(self._platform, self._unlocked, count, is_rehearsed=is_rehearsed))
+        return spares is not None
 
     def _new_process(self, job: Job | None, lane: int, *, preload: bool = False) -> SealedProcess:
         if job is None or (owner := owner_of(job)) is None:

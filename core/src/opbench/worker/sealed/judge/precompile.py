@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from opbench.authoring.platform import Platform
-from opbench.model.identity import grouped, job_key
+from opbench.model.identity import job_key
 from opbench.model.job import Job
 from opbench.model.result import Result
 from opbench.processes.tools import usable_cores
@@ -31,8 +31,6 @@ from opbench.worker.sealed.judge.sealed_target import SealedTarget
 _FEWEST_TOGETHER = 2
 _RESERVED_CORES = 2
 """For the judge and the baselines."""
-_THREADS_A_CORE = 1.5
-"""Beside an accelerator, for which each often waits."""
 _UNDISTURBED_SHARE = 0.9
 """A timeout stands if the job had the machine to itself for this much of it, so that a lone hang is waited out once."""
 
@@ -59,12 +57,10 @@ def _implementation(owner: Owner | None) -> Owner | None:
     return owner and owner._replace(lane=0)
 
 
-def precompile(
-    runner: SealedRunner, jobs: Sequence[Job], folder: Path | None, members: int = 1, *, is_warm: bool = False
-) -> None:
+def precompile(runner: SealedRunner, jobs: Sequence[Job], folder: Path | None, members: int = 1) -> None:
     """Has a thread for each process take it through its jobs, in order, as far as they need no clock.
 
-    `members` is how many workers are doing so on the device. With `is_warm`, as many candidates are expected again.
+    `members` is how many workers are doing so on the device.
     """
     pool, platform = runner.pool, runner.platform
     pool.members = members
@@ -77,17 +73,13 @@ def precompile(
     jobs_of: dict[Owner | None, list[Job]] = defaultdict(list)
     for job in jobs:
         jobs_of[owner_of(job, lane_of.get(job.case.get("dtype"), 0))].append(job)
-    threads_a_core = _THREADS_A_CORE if platform.asynchronous else 1
-    width = min(int(threads_a_core * cores), pool.room, len(jobs_of.keys() - {None}))
+    width = min(cores, pool.room, len(jobs_of.keys() - {None}))
     is_worthwhile = width >= _FEWEST_TOGETHER or members > 1
     if not (is_worthwhile or is_lone):
         return
     with pool.lock:
         pool.turn_to({job.op for job in jobs})
-        firsts = [own[0] for own in grouped(untrusted, owner_of).values()][: pool.room]
-        served = sum(pool.use_spares(job, width if is_lone else 1) for job in firsts)
-        expected = served if is_warm and pool.lanes else 0  # On a host, a start would slow what is timed.
-        wants_spares, pool.wanted_spares = is_lone and expected, expected if members > 1 else 0
+        wants_spares = is_lone and pool.use_spares(untrusted[0], width)
         shortages_before, active = shortages(platform), ActiveCandidates(jobs_of, knows_all=members == 1)
     if not (is_worthwhile or wants_spares):
         return
@@ -117,7 +109,7 @@ def precompile(
                 pool.lost.pop(owner, None)  # It held for later cases, and must not for the earlier ones.
                 if not is_lone:
                     pool.start(own[:1])
-            elif owner and members == 1 and all(job.settings.check_only for job in own):  # Many endings stall the rest.
+            elif owner and all(job.settings.check_only for job in own):
                 is_needed = is_lone and not lane and not are_finished(untrusted)  # It does what other lanes leave.
                 if not is_needed:
                     pool.send_away([owner])
@@ -129,7 +121,7 @@ def precompile(
         working = threads.map(take_through, sorted(jobs_of, key=bool))
         if wants_spares:  # Now, while the device is not timing and the compilers are what is waited for.
             with pool.lock:
-                pool.start_lone_spares(width)
+                pool.start_spares(width)
         list(working)
     with pool.lock:
         if is_lone and not are_finished(untrusted):

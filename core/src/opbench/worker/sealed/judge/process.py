@@ -64,7 +64,6 @@ class SealedProcess:
         confined: False leaves it unconfined even so.
         scratch: Its own folder; by default a new one.
         has_siblings: True if other processes use that folder at the same time. It then gets a home within it.
-        rehearses: True to have it load the check's own kernels at once.
     """
 
     def __init__(
@@ -78,7 +77,6 @@ class SealedProcess:
         confined: bool = True,
         scratch: Scratch | None = None,
         has_siblings: bool = False,
-        rehearses: bool = False,
     ) -> None:
         self._platform, self._waiting, self.scratch = platform, waiting, scratch or Scratch()
         clean = confinement = None
@@ -93,8 +91,7 @@ class SealedProcess:
             environment = clean.environment() | access.private_variables(folder, self._home.path)
         self._child = Child(_ENTRY, spawn=platform.device.spawn, environment=environment, probe=probe, clean=clean)
         place = {"platform": platform.name, "device": platform.device.id}
-        ahead = {"preload": preload, "is_spare": code == access.NO_CODE, "rehearses": rehearses}
-        self._child.send(confinement=confinement, **place, **ahead)
+        self._child.send(confinement=confinement, **place, preload=preload, is_spare=code == access.NO_CODE)
         self._progress, self._watchdog = Progress(code.files if code else ()), Watchdog(self._child.kill)
         with self._progress.their_end as pipe:
             self._child.send_descriptor(pipe.fileno())

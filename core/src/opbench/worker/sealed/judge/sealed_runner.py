@@ -84,7 +84,6 @@ class SealedRunner:
         """Forgets the jobs so far, and closes every process but the trusted one and the spares."""
         self.finished, self.doubtful, self.compile_sec, self.lanes = {}, set(), {}, {}
         with self.pool.lock:
-            self.pool.wanted_spares = 0
             self.pool.turn_to(())
 
     def await_quiet(self) -> None:
@@ -102,7 +101,6 @@ class SealedRunner:
         return self.pool.dismiss_all_but(owner) | self._ask_for_room()
 
     def _run_alone(self, job: Job, folder: Path | None) -> Result:
-        self.pool.add_spare()
         owner, shortages_before = owner_of(job), shortages(self.platform)
         row = self.run_steps(job, folder, self._steps)
         lacked_memory = row.status == "oom" or shortages(self.platform) > shortages_before

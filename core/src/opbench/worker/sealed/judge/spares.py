@@ -1,17 +1,14 @@
 """Sealed processes that start before their candidate is known, since opening a device takes longer than compiling."""
 
-import functools
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 
-from opbench.authoring.platform import Platform
 from opbench.model.job import Job
 from opbench.processes.scratch import Scratch
 from opbench.worker.registry import registry
-from opbench.worker.sealed.judge.access import NO_CODE, own_code
+from opbench.worker.sealed.judge.access import own_code
 from opbench.worker.sealed.judge.process import SealedProcess
 
 _COPY_FOLDER = "source"
@@ -33,23 +30,13 @@ class Spares:
     candidate's file is copied to them.
 
     Args:
-        platform: The device that they work on.
-        waiting: As for `SealedProcess`.
         count: How many to start.
-        is_rehearsed: True to have them load the check's own kernels, by running those.
+        start: Starts one that is confined to no code, from its folder and its lane.
     """
 
-    def __init__(
-        self,
-        platform: Platform,
-        waiting: Callable[[], AbstractContextManager[object]],
-        count: int,
-        *,
-        is_rehearsed: bool,
-    ) -> None:
-        self.scratch, self.is_rehearsed = Scratch(), is_rehearsed
-        start = functools.partial(SealedProcess, platform, waiting, preload=True, code=NO_CODE, scratch=self.scratch)
-        self.processes = [start(has_siblings=lane > 0, rehearses=is_rehearsed) for lane in range(count)]
+    def __init__(self, count: int, start: Callable[[Scratch, int], SealedProcess]) -> None:
+        self.scratch = Scratch()
+        self.processes = [start(self.scratch, lane) for lane in range(count)]
 
     def would_see_too_much(self, job: Job) -> bool:
         """Whether a file that is to be hidden from the job lies within one of the libraries that they can read."""
