@@ -75,10 +75,12 @@ def test_records_as_the_header_lays_them_out_are_read(cupti, tmp_path):
 def test_times_are_nanoseconds_whichever_clock_another_profiler_has_left(cupti, clock):
     recorder = Recorder(cupti[2])
     recorder._library, recorder._check, recorder._ticks = mock.Mock(), bool, clock
+    early = clock()
     recorder.start()
     length = 100_000 if clock is time.time_ns else 300_000
-    recorder._filled, recorder.read = [(0, 0)], lambda *_: [Activity(now := clock(), now + length, "kernel")]
-    [kernel] = recorder.stop()
+    recorder._filled, recorder.read = [(0, 0)], lambda *_: [Activity(early, early + length, "a"), Activity(0, 0, "b")]
+    kernel, timeless = recorder.stop()
+    assert (kernel.start > 0, timeless.start) == (True, 0)
     assert kernel.end - kernel.start == pytest.approx(100_000, rel=0.01)
 
 

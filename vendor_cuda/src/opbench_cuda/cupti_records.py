@@ -104,7 +104,8 @@ class Recorder:
         ticks, ns = self._both_clocks()
 
         def converted(moment: int) -> int:
-            return (moment - first_ticks) * (ns - first_ns) // (ticks - first_ticks)
+            """A record that has no time holds 0."""
+            return moment and first_ns + (moment - first_ticks) * (ns - first_ns) // (ticks - first_ticks)
 
         return [each._replace(start=converted(each.start), end=converted(each.end)) for each in trace]
 

@@ -102,7 +102,9 @@ class Nvidia(Platform):
         return torch.cuda.profiler.profile()
 
     def after_profiling(self) -> None:
-        # While torch's profiler leaves CUPTI attached, each launch takes up to 40% longer.
+        """While torch's profiler leaves CUPTI attached, each launch takes up to 40% longer."""
+        if os.environ.get("TEARDOWN_CUPTI") == "0":  # torch sets it where CUDA graphs would not survive.
+            return
         with contextlib.suppress(OpbenchError, OSError):
             for index in range(torch.cuda.device_count()):
                 if torch.cuda.memory_reserved(index):  # Any other would get a context just for this.

@@ -170,7 +170,7 @@ def _width(q: Tensor) -> int:
 
 
 def _view(tensor: Tensor, tile: tuple[int, int]) -> View:
-    """torch leaves any stride on a dimension of one."""
+    """The tensor in tiles. A dimension of one may have any stride, and gets one that a descriptor takes."""
     *sizes, width = shape = tensor.shape
     strides = [stride if size > 1 else width for size, stride in zip(sizes, tensor.stride(), strict=False)]
     return View(tuple(shape), (*strides, 1), (1, 1, *tile))

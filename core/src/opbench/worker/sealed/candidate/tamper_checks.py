@@ -38,7 +38,7 @@ class Instruments:
             if isinstance(value, type) and value.__module__ == module.__name__
         }
         places = [(owner, name) for owner in (*modules, *classes) for name in vars(owner)]
-        places += [(time, name) for name in ("perf_counter", "perf_counter_ns")]
+        places += [(time, name) for name in ("perf_counter", "perf_counter_ns", "monotonic_ns", "time_ns")]
         places += [(platform.module, name) for name in ("synchronize", "Event")]
         places += [(getattr(platform.module, "Event", time), name) for name in ("record", "elapsed_time")]
         places += [(torch, "empty")]
