@@ -51,6 +51,16 @@ def choice(name):
     return SimpleNamespace(swap=Swap(op=name, backend="b", case={}, mode="fwd", modules=("norm",)))
 
 
+def saving(saved):
+    """A clock by which each plan, named by its choices, saves so much of 100."""
+
+    def time_steps(_, variants, *__, **___):
+        plans = ["".join(each.swap.op for each in plan) for plan in variants[1:]]
+        return [timing(100 - saved.get(plan, 0), 1) for plan in ["", *plans]]
+
+    return time_steps
+
+
 def proof_with(monkeypatch, time_steps, host_bound=None):
     monkeypatch.setattr(proof, "time_steps", time_steps)
     monkeypatch.setattr(proof, "Applied", lambda _, plan, __: SimpleNamespace(for_a_turn=plan))
@@ -71,11 +81,7 @@ def proof_with(monkeypatch, time_steps, host_bound=None):
     ],
 )
 def test_a_gain_within_noise_is_kept_only_as_part_of_a_proven_one(monkeypatch, saved, kept):
-    def time_steps(_, variants, *__, **___):
-        plans = ["".join(each.swap.op for each in plan) for plan in variants[1:]]
-        return [timing(100 - saved.get(plan, 0), 1) for plan in ["", *plans]]
-
-    trying = proof_with(monkeypatch, time_steps)
+    trying = proof_with(monkeypatch, saving(saved))
     final = trying.together(trying.best_of_each([[choice("a")], [choice("b")]]), [])
     assert "".join(each.swap.op for each in (final.choices if final else ())) == kept
     assert sorted(swap.op for swap in trying.left_out) == sorted({"a", "b"} - set(kept))
@@ -89,10 +95,24 @@ def test_a_plan_that_fails_the_check_is_named_as_the_reason_once(monkeypatch):
     assert [swap.reason for swap in trying.left_out] == ["beside the others, it is wrong"] * 2
 
 
-@pytest.mark.parametrize(("host_bound", "after", "kept"), [(False, 100.5, "a"), (False, 103, "b"), (True, 100.5, "b")])
-def test_where_the_device_bounds_a_step_noise_does_not_overrule_the_race(monkeypatch, host_bound, after, kept):
-    def time_steps(_, variants, *__, **___):
-        return [timing(100, 1), timing(after if variants[1][0].swap.op == "a" else 99.5, 1)]
+@pytest.mark.parametrize(
+    ("host_bound", "has_won", "saved", "kept"),
+    [
+        (False, True, {"b": -0.5, "ab": 22}, "ab"),
+        (False, True, {"b": -0.5, "ab": 19.5}, "a"),
+        (False, True, {"b": -3, "ab": 22}, "a"),
+        (False, False, {"b": -0.5, "ab": 22}, "a"),
+        (True, True, {"b": -0.5, "ab": 22}, "a"),
+    ],
+)
+def test_a_races_winner_that_lost_in_noise_is_tried_with_the_others(monkeypatch, host_bound, has_won, saved, kept):
+    trying, (a, b) = proof_with(monkeypatch, saving(saved | {"a": 20}), host_bound), map(choice, "ab")
+    final = trying.together(trying.best_of_each([[a], [b]], [b] * has_won), [])
+    assert "".join(each.swap.op for each in final.choices) == kept
 
-    [trial] = proof_with(monkeypatch, time_steps, host_bound).best_of_each([[choice("a"), choice("b")]])
-    assert trial.choices[0].swap.op == kept
+
+def test_a_winner_that_loses_does_not_take_small_gains_with_it(monkeypatch):
+    trying = proof_with(monkeypatch, saving({"a": 0.9, "b": 0.9, "c": -1, "ab": 4, "abc": 3}), host_bound=False)
+    choices = [*map(choice, "abc")]
+    final = trying.together(trying.best_of_each([[each] for each in choices], choices), [])
+    assert final.choices == (*choices[:2],)

@@ -87,9 +87,9 @@ def optimize(
             account=account, backends=backends, plugin=[source.files[0] for source in sources], folder=folder
         )
         platform_of(torch.device(account.device)).release_memory()  # The workers share the device with the model.
-        rivals, wrong = race(groups_of(model, captured, account), racing)
+        rivals, winners, wrong = race(groups_of(model, captured, account), racing)
         proof = Proof(model, step, original, rewind, account)
-        kernels, compiled = proof.best_of_each(rivals), []
+        kernels, compiled = proof.best_of_each(rivals, winners), []
         if compile or (compile is None and account.device != "cpu" and not backends):
             last_trials = _LAST_TRIALS_SECONDS + _LAST_TRIALS_STEPS * (account.clock_us or 0) / 1e6
             deadline = math.inf if compile else started + _MOST_SECONDS - last_trials

@@ -43,17 +43,17 @@ class Trial:
 
     @property
     def helps(self) -> bool:
-        """Whether the 95% intervals of the two medians lie apart, or that of the gain from turn to turn is above 1%.
-
-        The second holds where the machine's speed drifts, which widens both of the others.
-        """
-        gains = [before - after for before, after in zip(self.before.samples_us, self.after.samples_us, strict=False)]
-        wins_turns = self.saved_us > 0 and median_interval(gains)[0] > _LEAST_SHARE * (self.before.median_us or 0)
-        return wins_turns or (self.after.ci_high_us or float("inf")) < (self.before.ci_low_us or 0)
+        return _is_longer(self.before, self.after)
 
     @property
     def is_slower(self) -> bool:
-        return (self.after.ci_low_us or 0) > (self.before.ci_high_us or float("inf"))
+        return _is_longer(self.after, self.before)
+
+    @property
+    def gains(self) -> bool:
+        """Whether kernels gained a little. Such gains may add up to a sure one. Compiled code must gain alone."""
+        is_compiled = any(isinstance(choice, CompiledBlocks) for choice in self.choices)
+        return not is_compiled and self.saved_us > LEAST_GAIN * (self.before.median_us or 0)
 
     @property
     def is_unclear(self) -> bool:
@@ -84,8 +84,15 @@ class Proof:
         self._budget = max(_LEAST_SECONDS, _SAMPLES * (account.clock_us or 0) / 1e6)
         self.left_out: list[Swap] = []
 
-    def best_of_each(self, rivals: Sequence[Sequence[Choice]]) -> list[Trial]:
-        """Of each list of rivals, the first that helps on its own, or else the first that is hopeful."""
+    def best_of_each(self, rivals: Sequence[Sequence[Choice]], winners: Sequence[Choice] = ()) -> list[Trial]:
+        """Of each list of rivals, the first that helps on its own, or else the most hopeful.
+
+        `winners` beat torch in their race. Where the device bounds the step, that says more than one noisy trial.
+        """
+
+        def hopes(trial: Trial) -> tuple[bool, ...]:
+            return trial.helps, self._is_device_bound and _is_among(trial, winners) and not trial.is_slower, trial.gains
+
         best, waiting = [], [(list(choices), list[Trial]()) for choices in rivals if choices]
         while waiting:
             timed, faults = self._trials([(choices[0],) for choices, _ in waiting])
@@ -95,7 +102,7 @@ class Proof:
                 tried += filter(None, [trials.get(id(choices.pop(0)))])
                 if not choices or (tried and tried[-1].helps):
                     choices.clear()
-                    kept = [*(trial for trial in tried if trial.helps), *filter(self._is_hopeful, tried)][:1]
+                    kept = sorted((trial for trial in tried if any(hopes(trial))), key=hopes, reverse=True)[:1]
                     best += kept
                     self.left_out += [_left_out(trial, trial.verdict) for trial in tried if trial not in kept]
             waiting = [entry for entry in waiting if entry[0]]
@@ -108,7 +115,8 @@ class Proof:
         # Within a compiled model no kernel runs. Those that help by themselves stay, for its other shapes.
         is_whole = any(trial.choices[0].swap.modules == ("",) for trial in compiled)
         best = sorted(sure, key=lambda trial: -trial.saved_us)[:1]
-        picks = [kernels, sure] if is_whole else [kernels, alone, sure, best]
+        gaining = [trial for trial in kernels if trial.helps or trial.gains]
+        picks = [kernels, gaining, sure] if is_whole else [kernels, gaining, alone, sure, best]
         plans = list({tuple(pick): tuple(trial.choices[0] for trial in pick) for pick in picks if pick}.values())
         faults: Faults = []
         if len(plans) > 1:
@@ -122,16 +130,6 @@ class Proof:
                 usual = "it helps alone, but not beside the others" if final else _NOT_AGAIN
                 self.left_out.append(_left_out(trial, next(iter(reasons), usual) if trial.helps else trial.verdict))
         return final
-
-    def _is_hopeful(self, trial: Trial) -> bool:
-        """Whether a gain within noise may add up with others to a sure one. Compiled code must gain alone.
-
-        Where the device bounds the step, a kernel's race says more than one such trial, unless that is plainly slower.
-        """
-        if any(isinstance(choice, CompiledBlocks) for choice in trial.choices):
-            return False
-        gains = trial.saved_us > LEAST_GAIN * (trial.before.median_us or 0)
-        return gains or (self._is_device_bound and not trial.is_slower)
 
     def _trials(self, plans: Sequence[tuple[Choice, ...]], *, lead_in: bool = False) -> tuple[list[Trial], Faults]:
         """The plans that are right, which all take turns with the model's own code, and the others."""
@@ -171,6 +169,17 @@ class Proof:
             return "no call of the step reached it"
         check = self._original.compare(outcome)
         return None if check.passed else f"it changes the step's results: {check.reason}"
+
+
+def _is_longer(one: Timing, other: Timing) -> bool:
+    """Whether the 95% intervals of the medians lie apart, or that of the gap from turn to turn is above 1%.
+
+    The second holds where the machine's speed drifts, which widens both of the others.
+    """
+    gaps = [own - others for own, others in zip(one.samples_us, other.samples_us, strict=False)]
+    median = one.median_us or 0
+    in_turns = median > (other.median_us or 0) and median_interval(gaps)[0] > _LEAST_SHARE * median
+    return in_turns or (other.ci_high_us or float("inf")) < (one.ci_low_us or 0)
 
 
 def _left_out(trial: Trial, reason: str) -> Swap:

@@ -4,7 +4,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from attrs import define, field, frozen
@@ -77,6 +77,14 @@ class Racing:
         )
 
 
+class Raced(NamedTuple):
+    """Each group's verified kernels, the most promising first; those of them that beat torch; and the wrong ones."""
+
+    rivals: list[list[Kernel]]
+    winners: list[Kernel]
+    wrong: list[Swap]
+
+
 def groups_of(model: nn.Module, captured: Capture, account: Account) -> list[Group]:
     """The groups that are worth a race, the longest first. A step may call other models too, which stay as they are."""
     modules = dict(model.named_modules())
@@ -92,40 +100,38 @@ def groups_of(model: nn.Module, captured: Capture, account: Account) -> list[Gro
     return sorted(worthwhile, key=lambda group: -group.time_us)[:_MOST_GROUPS]
 
 
-def race(groups: Sequence[Group], racing: Racing) -> tuple[list[list[Kernel]], list[Swap]]:
-    """Each group's verified kernels, the most promising first, and the backends that were found wrong.
-
-    Hazards take the longest, so only those backends get them that could be chosen.
-    """
+def race(groups: Sequence[Group], racing: Racing) -> Raced:
+    """Races each group's backends. Hazards take the longest, so only those get them that could be chosen."""
     with tempfile.TemporaryDirectory(prefix="opbench-") as scratch, keeping_helpers():
         return _race(groups, racing, racing.folder or Path(scratch))
 
 
-def _race(groups: Sequence[Group], racing: Racing, files: Path) -> tuple[list[list[Kernel]], list[Swap]]:
+def _race(groups: Sequence[Group], racing: Racing, files: Path) -> Raced:
     named = [_TORCH, *racing.backends] if racing.backends else []
     planned = {group: racing.plan(group, named, hazards=False) for group in groups}
     planned = {group: jobs for group, jobs in planned.items() if _entrants(group, jobs, racing)}
     rows = racing.run([job for jobs in planned.values() for job in jobs if not job.unsupported])
-    left_out, checks = [], defaultdict[Group, list[tuple[Job, list[Job]]]](list)
+    left_out, checks = [], defaultdict[Group, list[tuple[Job, bool, list[Job]]]](list)
     for group, jobs in planned.items():
         entrants = [(job, rows[job_key(job)]) for job in _entrants(group, jobs, racing)]
         left_out += [_swap(group, job, row.reason) for job, row in entrants if row.failed]
         baseline = next((rows.get(job_key(job)) for job in jobs if job.backend == _TORCH), None)
-        for job in _finalists(group, entrants, baseline, racing.account):
-            checks[group].append((job, _checks(group, job, racing, files)))
+        for job, has_won in _finalists(group, entrants, baseline, racing.account):
+            checks[group].append((job, has_won, _checks(group, job, racing, files)))
     baselines = {group: racing.plan(group, [_TORCH], check_only=True)[0] for group in checks}
-    rows = racing.run([*baselines.values(), *(each for own in checks.values() for _, jobs in own for each in jobs)])
-    verified: list[list[Kernel]] = []
+    rows = racing.run([*baselines.values(), *(each for own in checks.values() for *_, jobs in own for each in jobs)])
+    verified, winners = list[list[Kernel]](), list[Kernel]()
     for group, finalists in checks.items():
         verified.append([])
-        for job, jobs in finalists:
+        for job, has_won, jobs in finalists:
             checked, usual = [rows[job_key(each)] for each in jobs], rows[job_key(baselines[group])].limits
             limits = {name: why for name, why in checked[0].limits.items() if name not in usual}
             if reason := _objection(checked, limits):
                 left_out.append(_swap(group, job, reason))
             else:
-                verified[-1].append(_kernel(group, job, checked, tuple(limits)))
-    return [kernels for kernels in verified if kernels], left_out
+                verified[-1].append(kernel := _kernel(group, job, checked, tuple(limits)))
+                winners += [kernel] if has_won else []
+    return Raced([kernels for kernels in verified if kernels], winners, left_out)
 
 
 def _entrants(group: Group, jobs: Sequence[Job], racing: Racing) -> list[Job]:
@@ -142,18 +148,18 @@ def _entrants(group: Group, jobs: Sequence[Job], racing: Racing) -> list[Job]:
 
 def _finalists(
     group: Group, entrants: Sequence[tuple[Job, Result]], baseline: Result | None, account: Account
-) -> list[Job]:
+) -> list[tuple[Job, bool]]:
+    """The quickest, each with whether it beat torch."""
+
     def cost(row: Result) -> float:
         launching = row.timing.eager_us if row.timing and account.host_bound else None
         return max(row.time_us or float("inf"), launching or 0)
 
+    to_beat = cost(baseline) - LEAST_GAIN * account.busy_us / group.calls if baseline else float("inf")
+    ranked = sorted((pair for pair in entrants if pair[1].correct and pair[1].time_us), key=lambda pair: cost(pair[1]))
     # Code that is written out is itself the baseline, and only the clock knows what its many launches cost.
-    least_gain = LEAST_GAIN * account.busy_us / group.calls
-    to_beat = cost(baseline) - least_gain if baseline and group.sighting.is_torchs_own else float("inf")
-    ranked = sorted(
-        (pair for pair in entrants if pair[1].correct and cost(pair[1]) < to_beat), key=lambda p: cost(p[1])
-    )
-    return [job for job, _ in ranked[:_FINALISTS]]
+    kept = [(job, cost(row) < to_beat) for job, row in ranked[:_FINALISTS]]
+    return [(job, has_won) for job, has_won in kept if has_won or not group.sighting.is_torchs_own]
 
 
 def _checks(group: Group, job: Job, racing: Racing, files: Path) -> list[Job]:
