@@ -29,12 +29,15 @@ QUICK = {
 }
 BACKENDS = """
     import os
+    import signal
+    import sys
     import time
     from pathlib import Path
 
     import numpy as np
     import torch
     from opbench import Implementation, hookimpl
+    from opbench.worker.sealed.protocol.confinement import STACK_SIGNAL
 
     MEETING = Path({meeting!r})
 
@@ -70,6 +73,22 @@ BACKENDS = """
             os.kill(os.getpid(), 9)
         return blend
 
+    def dying_of_its_stack_once(case):
+        def broken_dump(*_):
+            os.write(sys._getframe(2).f_locals["self"]._clocks._progress, b"Stack (most recent call first):\\n")
+            os.kill(os.getpid(), signal.SIGSEGV)
+
+        if not (MEETING / "killed").exists():
+            (MEETING / "killed").touch()
+            signal.signal(STACK_SIGNAL, broken_dump)
+            time.sleep(60)
+        return blend
+
+    def crashing_late(case):
+        (MEETING / f"late-{{os.getpid()}}").touch()
+        time.sleep(0.8)
+        os.kill(os.getpid(), signal.SIGSEGV)
+
     def slow(case):
         (MEETING / f"slow-{{os.getpid()}}").touch()
         time.sleep(2)
@@ -102,6 +121,8 @@ BACKENDS = """
         yield Implementation(op="blend", backend="tuner", build=counting_processes("tuner", read_the_clock))
         yield Implementation(op="blend", backend="plain", build=counting_processes("plain", dict))
         yield Implementation(op="blend", backend="killed_once", candidate="a.py", build=killed_once)
+        yield Implementation(op="blend", backend="probed", candidate="c.py", build=dying_of_its_stack_once)
+        yield Implementation(op="blend", backend="late", candidate="d.py", build=crashing_late)
         yield Implementation(op="blend", backend="slow", candidate="b.py", build=slow)
         yield Implementation(op="blend", backend="greedy", build=lambda case: lambda x, y: bytearray(2**60))
         yield Implementation(op="blend", backend="raising", build=wrong_but_disturbed(RuntimeError("no handle")))
@@ -158,6 +179,12 @@ def test_a_job_that_ran_out_of_time_beside_another_is_tried_alone(run, meeting):
 def test_a_job_whose_process_was_killed_is_tried_once_more(run, meeting):
     (row,) = run("killed_once", confined=False)
     assert (row.status, (meeting / "killed").exists()) == ("ok", True)
+
+
+def test_a_crash_is_the_codes_own_unless_it_came_of_being_asked_for_its_stack(run, meeting):
+    probed, late = (run(name, hang_timeout=2, confined=False)[0] for name in ("probed", "late"))
+    assert (probed.status, (meeting / "killed").exists()) == ("ok", True)
+    assert (late.status, late.reason_code, len(list(meeting.glob("late-*")))) == ("crash", None, 1)
 
 
 def test_code_that_is_slow_beside_another_gets_its_whole_time_alone(run, meeting):

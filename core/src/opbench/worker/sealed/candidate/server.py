@@ -125,6 +125,8 @@ class Server:
         self._pin_flags()
         if request.backend is not None:
             implementation = find_implementation(request, request.backend)
+            if implementation.interpreted and request.baseline_sources is None:
+                torch.set_num_threads(1)  # It is never timed, and idle threads would spin on its neighbours' cores.
             self._function, self._reset = (
                 configured(implementation.build(self._case), request.config),
                 implementation.reset,

@@ -22,6 +22,7 @@ _GROWTH_BYTES = 2**24
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _COMPILING = re.compile("compil|importlib|futures")
 """In the name of a frame's file or function. The last is a wait for compilers in other threads."""
+_OUTERMOST = " in <module>\n"
 _TOO_DEEP = "\n  ...\n"
 """Ends a stack of over a hundred frames, as a compiler's walk of a syntax tree has."""
 
@@ -35,10 +36,11 @@ class Progress:
         self.own_files, self._most_bytes = set(map(str, own_files)), 0
         self.place = ""
         """Where in its own files the process last was, as the end of a sentence."""
+        self._looking, self._stack = threading.Lock(), ""
 
     def is_made(self, pid: int) -> bool:
         """Asks for the process's stack, and says whether it shows work that will end."""
-        with contextlib.suppress(OSError, ValueError, psutil.Error):
+        with self._looking, contextlib.suppress(OSError, ValueError, psutil.Error):
             process = psutil.Process(pid)
             before, self._most_bytes = self._most_bytes, max(self._most_bytes, process.memory_info().rss)
             has_grown = 0 < before < self._most_bytes - _GROWTH_BYTES
@@ -47,12 +49,18 @@ class Progress:
             os.kill(pid, STACK_SIGNAL)
             time.sleep(_ANSWER_SECONDS)
             written = self._pipe.read(_PIPE_BYTES) or b""
-            frames = _FRAME.findall(text := written.decode(errors="replace"))
+            self._stack = text = written.replace(TIMED_MARK, b"").decode(errors="replace")
+            frames = _FRAME.findall(text)
             own = (f", at line {line} of {Path(file).name}" for file, line, _ in frames if file in self.own_files)
             self.place = next(own, "")
             names = (" ".join((*Path(file).parts[-2:], function)) for file, _, function in frames)
             return TIMED_MARK in written or _TOO_DEEP in text or any(map(_COMPILING.search, names))
         return False
+
+    def broke_off(self) -> bool:
+        """Whether its last stack was cut short. Once in some thousand times, Python dies of writing one."""
+        with self._looking:
+            return bool(self._stack) and not self._stack.endswith((_OUTERMOST, _TOO_DEEP))
 
     def close(self) -> None:
         self._pipe.close()

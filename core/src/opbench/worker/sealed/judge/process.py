@@ -250,7 +250,8 @@ class SealedProcess:
                         f"the code hung for {hang_timeout:g} s{self._progress.place}; `hang_timeout` sets the limit"
                     )
                     raise JobFailed("timeout", reason, "hung") from None
-                raise JobFailed("crash", str(death), "killed" if death.was_killed else None) from None
+                is_outside = death.was_killed or self._progress.broke_off()
+                raise JobFailed("crash", str(death), "killed" if is_outside else None) from None
             finally:
                 self._seconds_left -= time.monotonic() - started
 
