@@ -26,6 +26,12 @@ def test_a_gain_in_every_turn_counts_although_the_machine_drifts():
     assert [trial.helps for trial in trials] == [True, False, False, False]
 
 
+def test_a_gain_is_stated_rightly_although_the_machine_changes_speed():
+    before, slow = [140] * 7 + [190] * 6, [0.7 * 190] * 5  # The quicker step has time for more samples.
+    trial = proof.Trial((), of_samples(before), of_samples([0.7 * each for each in before] + slow))
+    assert (trial.after.median_us, trial.after_us, trial.helps) == (133, pytest.approx(98), True)
+
+
 def test_noise_alone_is_seldom_taken_for_a_gain():
     draw = random.Random(0).lognormvariate
     trials = [proof.Trial((), *(of_samples([draw(4, 0.3) for _ in range(24)]) for _ in "ab")) for _ in range(400)]

@@ -110,7 +110,7 @@ def _result(model: nn.Module, account: Account, final: Trial | None, alone: Sequ
     return evolve(
         result,
         before_ms=(final.before.median_us or 0) / 1000,
-        after_ms=(final.after.median_us or 0) / 1000,
+        after_ms=final.after_us / 1000,
         peak_bytes_before=final.before.peak_memory_bytes,
         peak_bytes_after=final.after.peak_memory_bytes,
         swaps=tuple(evolve(choice.swap, saved_us=saved[id(choice)]) for choice in final.choices),

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from statistics import median
 from typing import Any
 
 import torch
@@ -38,16 +39,22 @@ class Trial:
     after: Timing
 
     @property
+    def after_us(self) -> float:
+        """From the ratios turn by turn. Where the machine changes speed, two medians may fall on different speeds."""
+        pairs = zip(self.before.samples_us, self.after.samples_us, strict=False)
+        return (self.before.median_us or 0) * median(after / before for before, after in pairs)
+
+    @property
     def saved_us(self) -> float:
-        return (self.before.median_us or 0) - (self.after.median_us or 0)
+        return (self.before.median_us or 0) - self.after_us
 
     @property
     def helps(self) -> bool:
-        return _is_longer(self.before, self.after)
+        return self.saved_us > 0 and _is_longer(self.before, self.after)
 
     @property
     def is_slower(self) -> bool:
-        return _is_longer(self.after, self.before)
+        return self.saved_us < 0 and _is_longer(self.after, self.before)
 
     @property
     def gains(self) -> bool:
@@ -63,7 +70,7 @@ class Trial:
     @property
     def verdict(self) -> str:
         """Why choices that do not help are left out."""
-        times = f"{format_time(self.after.median_us)} with it, and {format_time(self.before.median_us)} without"
+        times = f"{format_time(self.after_us)} with it, and {format_time(self.before.median_us)} without"
         advice = "; the machine is too noisy to tell, so try again when it is idle" if self.is_unclear else ""
         return f"the step is {'slower' if self.is_slower else 'within noise'} by the clock: {times}{advice}"
 
@@ -177,8 +184,7 @@ def _is_longer(one: Timing, other: Timing) -> bool:
     The second holds where the machine's speed drifts, which widens both of the others.
     """
     gaps = [own - others for own, others in zip(one.samples_us, other.samples_us, strict=False)]
-    median = one.median_us or 0
-    in_turns = median > (other.median_us or 0) and median_interval(gaps)[0] > _LEAST_SHARE * median
+    in_turns = median_interval(gaps)[0] > _LEAST_SHARE * (one.median_us or 0)
     return in_turns or (other.ci_high_us or float("inf")) < (one.ci_low_us or 0)
 
 
