@@ -112,6 +112,9 @@ def print_strays(load, repeats):
 @click.option("--cases", default=200, show_default=True, help="Cases in the sweep.")
 @click.option("--nvbench-timeout", default=0.5, show_default=True, help="Seconds for each workload.")
 def main(peers, cases, nvbench_timeout):
+    if not torch.cuda.is_available():
+        print("this needs an NVIDIA GPU", file=sys.stderr)
+        sys.exit(3)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}\n")
     loads, readings = workloads(), {}
     for name, (repeats, timer) in TIMERS.items():

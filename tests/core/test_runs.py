@@ -123,7 +123,7 @@ def test_list_doctor_and_calibrate(cli, tmp_path, monkeypatch):
     listed = cli("list", "--json").json
     assert set(listed) == {"ops", "datasets", "backends", "plugins", "devices"}
     assert "rms_norm" in [op["name"] for op in listed["ops"]]
-    assert re.search(r"rows +8192", cli("list", "rms_norm").stdout)
+    assert re.search(r"(?s)arguments\n +x, weight, eps\n.*rows +8192", cli("list", "rms_norm").stdout)
     assert "cos(self: Tensor" in cli("list", "aten::cos").stdout
     assert re.search(r"tilelang .*lacks no_weights", cli("list", "rms_norm").stdout)
     [measured] = cli("calibrate", "--device=cpu", "--json").json

@@ -40,10 +40,6 @@ def elsewhere(file, reason):
     return Departure(reason, runs=False, run_by=file)
 
 
-def left_out(reason, **rest):
-    return Departure(reason, runs=False, **rest)
-
-
 def smaller(more="", **rest):
     return Departure("slow on a CPU at its own size", more, **rest)
 
@@ -94,7 +90,7 @@ DEPARTURES = {
     r"^evaluation: @triton": elsewhere("tests/support/user_files.py", "it is the file that this page's commands grade"),
     r"^datasets: .*build_vllm": Departure(NO_VLLM, exits=2),
     r"^datasets: PYTHONPATH": Departure(NO_VLLM, edits=((r"^\S+", ""),), exits=3, prints=r"\d+ unsupported"),
-    r"^benchmarks: .*timers\.py": left_out("it times CUDA kernels", gpu_exits=0),
+    r"^benchmarks: .*timers\.py": Departure("without a GPU it can only refuse", exits=3, gpu_exits=0),
     r"^benchmarks: .*\.toml": SMALL_SUITE,
     r"^benchmarks: .*int_mm": smaller(CHECKED, edits=(SIZES,)),
     r"^commands: backends =": smaller(CHECKED, edits=(SIZES,)),

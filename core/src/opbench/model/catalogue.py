@@ -39,6 +39,7 @@ class OpInfo:
 
     Args:
         plugin: The plugin that supplies it.
+        arguments: The keywords that its reference names, and so those that a backend gets.
         modes: The passes that it has.
         default_modes: Those that run where none is named.
         backends: Its implementations, without their code.
@@ -50,6 +51,7 @@ class OpInfo:
     plugin: str
     description: str = ""
     signatures: dict[str, str] = field(factory=dict)
+    arguments: tuple[str, ...] = ()
     params: dict[str, Any] = field(factory=dict)
     dtypes: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = ("fwd",)

@@ -13,6 +13,7 @@ from opbench.model.settings import MODES
 from opbench.model.source import Source
 from opbench.plugins import plugin_info
 from opbench.worker.devices import discovery
+from opbench.worker.functions.arguments import keyword_names
 from opbench.worker.registry import Registry, datasets, installed_plugins, registry
 
 
@@ -79,6 +80,7 @@ def _op_info(known: Registry, name: str) -> OpInfo:
         plugin=owner,
         description=op.description,
         signatures=dict(op.signatures),
+        arguments=tuple(keyword_names(op.reference)) if op.reference and not op.signatures else (),
         params=as_stored(op.params),
         dtypes=op.dtypes,
         modes=MODES if op.differentiable else ("fwd",),

@@ -153,7 +153,7 @@ def _candidates(named: Sequence[tuple[str, Scores]]) -> Table:
         ]
         for (name, run), count in zip(named, counts, strict=True)
     ]
-    return Table(["run", "candidates", *statuses, "failed only on a hazard"], rows, title="Candidates")
+    return Table(["run", "candidates", *statuses, "of the failed, right but for a hazard"], rows, title="Candidates")
 
 
 def _failures(name: str, run: Scores, longest_reason: int, most: int | None) -> Table:

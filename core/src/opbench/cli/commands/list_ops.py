@@ -82,6 +82,7 @@ def _show_op(op: opbench.OpInfo) -> None:
     also = f" (also {', '.join(op.aliases)})" if op.aliases else ""
     echo(f"{op.name}{also}: {op.description}\n")
     _section("signatures", [(signature, "") for signature in op.signatures.values()])
+    _section("a backend's arguments", [(", ".join(op.arguments), "")] if op.arguments else [])
     parameters = []
     for name, default in op.params.items():
         notes = ["the axis, also set by seqlen"] * (name == op.axis)
