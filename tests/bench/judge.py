@@ -5,7 +5,7 @@
 
 `latency` sends one request at a time to a warm service: new Triton kernels, then syntax errors, then repeats.
 `load` warms it on one op, sends `MIX` from many clients, kills a device's worker on the way, and follows the memory of
-the service and of that worker. `--seconds` stops it early. Both fail unless every candidate gets the verdict that it
+the service and of its workers. `--seconds` stops it early. Both fail unless every candidate gets the verdict that it
 was written for, and on an accelerator also if they miss a target.
 """
 
@@ -69,7 +69,7 @@ class Service:
                 forks_sealed_ones = "candidate.start:preload" in " ".join(process.cmdline())
                 if process.cwd() == os.getcwd() and time.time() - process.create_time() > 2 and not forks_sealed_ones:
                     found.append(process)
-        return sorted(found, key=lambda process: process.pid)
+        return sorted(found, key=psutil.Process.create_time)
 
     def cpu_seconds(self):
         """What the service and all that it has started have used."""
@@ -80,8 +80,9 @@ class Service:
         return total
 
     def megabytes(self):
-        """What the service holds, and what its first device's worker does."""
-        return [process.memory_info().rss / 1e6 for process in (self.process, *self.workers()[1:2])]
+        """What the service holds, and what all its workers do, which may be replaced on the way."""
+        service, *workers = (process.memory_info().rss / 1e6 for process in (self.process, *self.workers()))
+        return service, sum(workers)
 
 
 @contextlib.contextmanager
@@ -149,11 +150,10 @@ def load(service, ops, options):
     assert killed, "no worker was found to kill"
     graded = [verdict["candidate"] for verdict, _ in answers if "candidate" in verdict]
     assert len(set(graded)) == len(graded), "two got the same verdict"
-    for index, name in enumerate(("service", "worker")):
-        held = [sample[index] for sample in memory if len(sample) > index]
-        middle, end = (median(held[len(held) * tenth // 10 : len(held) * (tenth + 1) // 10]) for tenth in (4, 9))
-        print(f"the {name} held {middle:.0f} MB before the middle, and {end:.0f} MB at the end")
-        assert end < middle * (1 + MOST_GROWTH), "its memory is not flat"
+    for name, held in zip(("service", "workers"), zip(*memory, strict=True), strict=True):
+        tenths = [median(held[len(held) * tenth // 10 : len(held) * (tenth + 1) // 10 + 1]) for tenth in range(10)]
+        print(f"the {name} held, in each tenth of the time: {', '.join(f'{each:.0f}' for each in tenths)} MB")
+        assert max(tenths[5:]) < max(tenths[:5]) * (1 + MOST_GROWTH), "its memory is not flat"
     return answers, [f"{TARGET_AN_HOUR:,} an hour"] * (rate < TARGET_AN_HOUR) + [f"{TARGET_OPS} ops"] * (
         met < TARGET_OPS
     )
