@@ -11,7 +11,6 @@ import triton.language as tl
 from opbench import Case
 from opbench.sdk import refuse_second_derivative
 from opbench_triton.launching import contiguous, is_tracked, launch
-from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import ceil_div
 
 # The bytes of each tensor that a program takes. Backward reads more tensors, so one load a thread is enough in flight.
@@ -59,7 +58,7 @@ def activate(
     gate = tl.load(x + index, inside).to(tl.float32)
     factor = 1.0 if value is None else tl.load(value + index, inside).to(tl.float32)
     cdf, _ = _cdf_and_density(gate, DISTRIBUTION)
-    store_rounded(y + index, gate * cdf * factor, inside)
+    tl.store(y + index, gate * cdf * factor, inside)
 
 
 @triton.jit
@@ -78,9 +77,9 @@ def differentiate(
     incoming, gate = tl.load(dy + index, inside).to(tl.float32), tl.load(x + index, inside).to(tl.float32)
     factor = 1.0 if value is None else tl.load(value + index, inside).to(tl.float32)
     cdf, density = _cdf_and_density(gate, DISTRIBUTION)
-    store_rounded(dx + index, incoming * factor * (cdf + gate * density), inside)
+    tl.store(dx + index, incoming * factor * (cdf + gate * density), inside)
     if value is not None:
-        store_rounded(dvalue + index, incoming * gate * cdf, inside)
+        tl.store(dvalue + index, incoming * gate * cdf, inside)
 
 
 def forward(distribution: str, x: torch.Tensor, value: torch.Tensor | None) -> torch.Tensor:

@@ -13,7 +13,6 @@ from opbench import Case
 from opbench.sdk import refuse_second_derivative
 from opbench_triton.launching import is_tracked, launch
 from opbench_triton.parts import by_thread, columns, exchange, launch_in_parts, own_part, prepare_exchange, widened_anew
-from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import Tiling, ceil_div, check_row_length, whole_row_tiling
 
 _WIDEST_TILE = 16384
@@ -71,7 +70,7 @@ def whole_rows(
         incoming = tl.load(dy + at, inside, other=0.0).to(tl.float32)
         chances = tl.load(x + at, inside, other=0.0).to(tl.float32)
         values = chances * (incoming - tl.sum(incoming * chances, 1, keep_dims=True))
-    store_rounded(result + at, values, inside)
+    tl.store(result + at, values, inside)
 
 
 @triton.jit
@@ -108,12 +107,12 @@ def long_rows(
     if FINISHES:
         top, total = _join(dy, tops, sums)
         finished = _finish(dy, widened_anew(kept, "finish"), widened_anew(kept_incoming, "finish"), top, total)
-        store_rounded(result + kept_col, finished, kept_inside)
+        tl.store(result + kept_col, finished, kept_inside)
         # Backwards, since the end is likeliest still to be in a cache.
         for done in range(0, SPAN - KEPT, TILE):
             col, inside = columns(part, KEPT + (SPAN - KEPT - 1) // TILE * TILE - done, TILE, SPAN, COLS)
             values, incoming = _load(x, dy, col, inside, "evict_first")
-            store_rounded(result + col, _finish(dy, values.to(tl.float32), incoming.to(tl.float32), top, total), inside)
+            tl.store(result + col, _finish(dy, values.to(tl.float32), incoming.to(tl.float32), top, total), inside)
 
 
 @triton.jit

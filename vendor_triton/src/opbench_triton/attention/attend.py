@@ -62,9 +62,6 @@ def prepare(**arguments: Any) -> dict[str, Any]:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, blocks: Blocks = None, **options: Any) -> Tensor:
-    if _INTERPRETED and q.dtype == torch.bfloat16:
-        # The interpreter cannot multiply bf16.
-        return _attend(q.float(), k.float(), v.float(), blocks, **options).bfloat16()
     fused = _FUSED[q.itemsize]
     if blocks:
         fused = evolve(fused, forward=functools.partial(launch.forward, blocks=blocks))

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 
 from opbench.sdk import MX_BLOCK
-from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import ceil_div, power_of_two
 
 _BLOCK = tl.constexpr(MX_BLOCK)
@@ -60,7 +59,7 @@ def _expand(
         bits, unit = (codes & 128) << 8 | (codes & 127) << 7, 2.0**8
     elements = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * unit
     factors = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True)
-    store_rounded(result + _offsets(head, rows, cols, length, HEAD_DIM, 1, False), elements * factors, inside)
+    tl.store(result + _offsets(head, rows, cols, length, HEAD_DIM, 1, False), elements * factors, inside)
 
 
 @triton.jit

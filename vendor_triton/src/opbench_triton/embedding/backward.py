@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 
 from opbench_triton.launching import launch
-from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import Tiling, ceil_div, power_of_two
 
 MOST_IDS = 2**31 - 1
@@ -119,7 +118,7 @@ def sum_rows(
         bag = tl.load(lists + end - 1 - step, step < left_over, other=0).to(tl.int64)
         values = tl.load(dy + bag * DIM + col, (step < left_over) & (col < DIM), other=0.0)
         total += values.to(tl.float32) * tl.load(scales + bag)
-    store_rounded(dweight + row * DIM + col, total, (row < rows) & (col < DIM))
+    tl.store(dweight + row * DIM + col, total, (row < rows) & (col < DIM))
 
 
 def backward(dy: torch.Tensor, ids: torch.Tensor, rows: int) -> torch.Tensor:

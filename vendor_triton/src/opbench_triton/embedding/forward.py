@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from opbench_triton.launching import launch
-from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import ceil_div, power_of_two
 
 
@@ -51,7 +50,7 @@ def pool(
             row = tl.load(ids + bag * BAG_SIZE + first + step, (bag < bags) & (first + step < BAG_SIZE), other=0)
             total += tl.load(weight + row.to(tl.int64) * DIM + col, (row != 0) & (col < DIM), other=0.0).to(tl.float32)
             count += row != 0
-    store_rounded(means + bag * DIM + col, total / tl.maximum(count, 1), (bag < bags) & (col < DIM))
+    tl.store(means + bag * DIM + col, total / tl.maximum(count, 1), (bag < bags) & (col < DIM))
 
 
 def forward(weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,6 @@ from opbench_triton.activation.softmax import LOWEST, add_powers, join_powers, q
 from opbench_triton.chunks import store_pair
 from opbench_triton.launching import is_tracked, launch
 from opbench_triton.parts import by_thread
-from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import Tiling, ceil_div, check_row_length, clamp, multiprocessors, power_of_two
 
 _BYTES_A_WARP = 1024  # Two loads of 16 bytes a thread.
@@ -116,7 +115,7 @@ def logit_gradients(
     target, top, total = tl.load(targets + row), tl.load(statistics + 2 * row), tl.load(statistics + 2 * row + 1)
     factor = tl.load(dloss + row) if divisor is None else tl.load(dloss) / tl.load(divisor)
     gradient = quick_exp(values - top) * (factor / total) - tl.where(col == target.to(tl.int32), factor, 0.0)
-    store_rounded(dlogits + row * VOCAB + col, tl.where(target == ignore_index, 0.0, gradient), col < VOCAB)
+    tl.store(dlogits + row * VOCAB + col, tl.where(target == ignore_index, 0.0, gradient), col < VOCAB)
 
 
 def _forward(

@@ -8,13 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opbench.sdk import is_interpreting_triton, refuse_second_derivative
+from opbench.sdk import refuse_second_derivative
 from opbench_triton.launching import launch
 from opbench_triton.matmul.kernels import load_tile
-from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import ceil_div
 
-_INTERPRETED = tl.constexpr(is_interpreting_triton())
 _SIDE, _STEP_BYTES = 128, 64
 """Three stages of such tiles take 48 KiB of shared memory, which every GPU has."""
 
@@ -89,8 +87,6 @@ def _multiply_groups(
     for row in range(start, end, STEP):
         first = load_tile(left, 0, row, top, end, height, STEP, SIDE)
         second = load_tile(right, 0, row, col, end, width, STEP, SIDE)
-        if _INTERPRETED:  # The interpreter would multiply bf16's bit patterns.
-            first, second = first.to(tl.float32), second.to(tl.float32)
         total = tl.dot(first.T, second, total, input_precision="ieee")
     rows, cols = top + tl.arange(0, SIDE)[:, None], col + tl.arange(0, SIDE)[None, :]
-    store_rounded(out + (group.to(tl.int64) * height + rows) * width + cols, total, (rows < height) & (cols < width))
+    tl.store(out + (group.to(tl.int64) * height + rows) * width + cols, total, (rows < height) & (cols < width))

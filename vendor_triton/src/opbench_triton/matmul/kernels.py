@@ -3,11 +3,8 @@
 import triton
 import triton.language as tl
 
-from opbench.sdk import is_interpreting_triton
 from opbench_triton.matmul.formats import BLOCK, decode_mx
-from opbench_triton.rounding import store_rounded
 
-_INTERPRETED = tl.constexpr(is_interpreting_triton())
 OUT_MULTIPLE = 8
 """The rows of `out` are padded to a multiple of this many values, so that stores are 16 bytes wide."""
 _OUT_MULTIPLE = tl.constexpr(OUT_MULTIPLE)
@@ -95,7 +92,7 @@ def _store(
     else:
         rows, cols = row + tl.arange(0, tile.shape[0])[:, None], col + tl.arange(0, tile.shape[1])[None, :]
         at = (tl.cast(split, tl.int64) * row_count + rows) * width + cols
-        store_rounded(out + at, tile, (rows < end) & (cols < width))
+        tl.store(out + at, tile, (rows < end) & (cols < width))
 
 
 @triton.jit(do_not_specialize=["row_count", "splits", "steps"])
@@ -148,8 +145,6 @@ def multiply(
                 right = load_tile(weight, expert, col, at, col_count, weight_width, COLS, DEPTH).T
             else:
                 right = load_tile(weight, expert, at, col, depth, weight_width, DEPTH, COLS)
-            if _INTERPRETED and left.dtype == tl.bfloat16:  # The interpreter would multiply the bit patterns.
-                left, right = left.to(tl.float32), right.to(tl.float32)
             total = tl.dot(left, right, total, input_precision="ieee", out_dtype=SUM)
         finished += tl.num_programs(0)
         split, expert, row, end, col = locate(finished, table, row_tiles, row_count, col_count, ROWS, COLS)
@@ -175,4 +170,4 @@ def add_splits(
     at = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
     each = tl.arange(0, SPLITS).to(tl.int64)[:, None]
     values = tl.load(parts + each * count + at[None, :], mask=(each < splits) & (at < count)[None, :], other=0.0)
-    store_rounded(out + at, tl.sum(values, 0), at < count)
+    tl.store(out + at, tl.sum(values, 0), at < count)

@@ -15,7 +15,6 @@ from opbench_triton.chunks import CHUNK, chunks_of_row, store_pair, sum_pairs
 from opbench_triton.launching import launch
 from opbench_triton.norm.forward import sizes_of
 from opbench_triton.norm.steps import like_tile, times_weight, vector_start
-from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import NARROW, Tiling, ceil_div, clamp, multiprocessors, power_of_two, shared_memory
 
 _WIDEST_TILE = 8192
@@ -112,7 +111,7 @@ def gradients(
         gradient = (weighted - level - normal * along) * scale
         if dtotal is not None:
             gradient += tl.load(dtotal + row * COLS + col, inside, other=0.0).to(tl.float32)
-        store_rounded(dx + row * COLS + col, gradient, inside)
+        tl.store(dx + row * COLS + col, gradient, inside)
     if shares is not None:
         shares += share.to(tl.int64) * COLS + col
         tl.store(shares, tl.sum(dweight, 0, keep_dims=True), col < COLS)
@@ -168,7 +167,7 @@ def add_shares(
     col = tl.program_id(0) % col_tiles * TILE_COLS + tl.arange(0, TILE_COLS)
     share = tl.arange(0, TILE_ROWS)[:, None]
     values = tl.load(shares + (vector * count + share) * COLS + col, (share < count) & (col < COLS), other=0.0)
-    store_rounded(totals + vector * COLS + col, tl.sum(values, 0), col < COLS)
+    tl.store(totals + vector * COLS + col, tl.sum(values, 0), col < COLS)
 
 
 def backward(

@@ -10,7 +10,6 @@ from torch import Tensor
 from opbench_triton.launching import launch
 from opbench_triton.norm.steps import affine, like_tile, load_input, save_statistics, vector_start
 from opbench_triton.parts import by_thread, columns, exchange, launch_in_parts, own_part, prepare_exchange, widened_anew
-from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import NARROW, Tiling, ceil_div, power_of_two, whole_row_tiling
 
 _WIDEST_TILE = 8192  # Wider tiles leave so few programs on a multiprocessor that it idles while they sum.
@@ -72,7 +71,7 @@ def whole_rows(
     save_statistics(means, scales, row, mean, scale, row < end)
     # A narrow weight is cheaper to load once and hand round than to load for each row.
     at = first_col + (like_tile(col, TILE_ROWS, COLS) if TILE_COLS > _NARROW else col)
-    store_rounded(y + row * COLS + col, affine(values * scale, weight, bias, at, col < COLS, MODULATED), inside)
+    tl.store(y + row * COLS + col, affine(values * scale, weight, bias, at, col < COLS, MODULATED), inside)
 
 
 @triton.jit(do_not_specialize=["sample_rows"])
@@ -139,7 +138,7 @@ def long_rows(
             scaled = normal * gain + offset
         else:
             scaled = affine(normal, weight, bias, kept_at, kept_inside, MODULATED)
-        store_rounded(y + first + kept_col, scaled, kept_inside)
+        tl.store(y + first + kept_col, scaled, kept_inside)
         if residual is not None:
             tl.debug_barrier()  # A thread may read a part of the sum that another stored.
             x = total
@@ -148,7 +147,7 @@ def long_rows(
             col, inside = columns(part, KEPT + (SPAN - KEPT - 1) // TILE * TILE - done, TILE, SPAN, COLS)
             values = tl.load(x + first + col, inside, eviction_policy="evict_first").to(tl.float32)
             at = first_col + like_tile(col, 1, COLS)
-            store_rounded(y + first + col, affine((values - mean) * scale, weight, bias, at, inside, MODULATED), inside)
+            tl.store(y + first + col, affine((values - mean) * scale, weight, bias, at, inside, MODULATED), inside)
 
 
 @triton.jit

@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from opbench_triton.rounding import rounded
-
 
 @triton.jit
 def like_tile(col: tl.tensor, TILE_ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
@@ -23,7 +21,7 @@ def load_input(
     values = tl.load(x + at, mask, other=0.0, eviction_policy=POLICY if residual is None else "")
     if residual is not None:
         added = values.to(tl.float32) + tl.load(residual + at, mask, other=0.0).to(tl.float32)
-        values = rounded(added, total.dtype.element_ty)
+        values = added.to(total.dtype.element_ty)
         tl.store(total + at, values, mask)
     return values
 

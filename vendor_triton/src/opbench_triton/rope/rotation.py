@@ -16,7 +16,6 @@ from torch import Tensor
 from opbench import Case, Unsupported
 from opbench.sdk import refuse_second_derivative
 from opbench_triton.launching import is_tracked, launch
-from opbench_triton.rounding import store_rounded
 from opbench_triton.tiling import ceil_div, power_of_two
 
 _WIDEST_HEAD = 4096
@@ -50,11 +49,11 @@ def _store_pairs(
 ) -> None:
     if INTERLEAVED:
         col = tl.arange(0, 2 * first.shape[1])[None, :]
-        store_rounded(rows + col, tl.interleave(first, second), inside & (col < 2 * PAIRS))
+        tl.store(rows + col, tl.interleave(first, second), inside & (col < 2 * PAIRS))
     else:
         col = tl.arange(0, first.shape[1])[None, :]
-        store_rounded(rows + col, first, inside & (col < PAIRS))
-        store_rounded(rows + PAIRS + col, second, inside & (col < PAIRS))
+        tl.store(rows + col, first, inside & (col < PAIRS))
+        tl.store(rows + PAIRS + col, second, inside & (col < PAIRS))
 
 
 @triton.jit(do_not_specialize=["tokens", "q_sample", "q_head", "q_token", "k_sample", "k_head", "k_token"])
