@@ -159,7 +159,8 @@ class HazardTable:
         return True
 
     def _truth_cost(self, params: Params, most: float) -> float:
-        return cost.of(lambda: (inputs := self.draw(params)) and inputs.reference.expected, most)
+        """Of a new truth, since an earlier trial may have computed this one."""
+        return cost.of(lambda: (inputs := self.draw(params)) and inputs.with_new_truth().reference.expected, most)
 
     def _huge(self) -> Iterator[HazardTrial]:
         """Where an op treats rows alike, the truth of a case with very many is that of a few, repeated."""
