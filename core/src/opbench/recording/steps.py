@@ -72,6 +72,8 @@ def capture_step(
             seconds = time.perf_counter() - started
         return seconds, events
 
+    if all(weight.is_cpu for weight in model.parameters()):
+        platform_of(torch.device("cpu"))  # It settles the allocator, whose page faults would count as the ops' time.
     run()
     # Whatever else the machine does can only lengthen a step, so the quickest is the truest.
     _, profile = min((profiled() for _ in range(_PROFILES)), key=lambda pair: pair[0])
