@@ -343,3 +343,39 @@ def test_the_fixture_takes_a_reference(opbench_kernel, request):
 def test_bad_input_gets_one_error_that_names_the_cause(arguments, keys, said):
     with pytest.raises(BadInput, match=said):
         untimed(*arguments, **keys)
+
+
+def norm(x, weight, bias, eps=1e-6):
+    return functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "make"),
+    [
+        (lambda x, weight, bias: norm(x, torch.ones_like(weight), bias), lambda: (X, torch.ones(32), torch.randn(32))),
+        (lambda x, weight, bias: norm(x, weight, 0 * bias), lambda: (rows_of(6), torch.randn(32), torch.zeros(32))),
+        (functools.partial(norm, eps=1e-5), lambda: (torch.empty(6, 32).uniform_(-4, 4), *torch.randn(2, 32))),
+    ],
+    ids=["weight of ones", "bias of zeros", "uniform input"],
+)
+def test_tame_inputs_hide_no_fault(faulty, make):
+    rows = untimed(norm, norm, inputs=make, rivals={"faulty": faulty})
+    assert [row.status for row in rows] == ["ok", "ok", "mismatch"]
+
+
+def test_a_buffer_of_zeros_stays_one():
+    def reference(x, out):
+        out.copy_(x.sum(0))
+
+    assert untimed(lambda x, out: [out.add_(row) for row in x] and None, reference, X, torch.zeros(32))[1].correct
+
+
+@pytest.mark.parametrize("cols", [64, 128, 512])
+def test_each_size_grows_long_whatever_other_hazards_have_tried(cols):
+    def make(rows, cols):
+        return torch.randn(rows, cols)
+
+    with pytest.raises(CheckFailed, match="cols=65"):
+        untimed(
+            lambda x: x[:, :2048].sum(1), lambda x: x.sum(1), inputs=make, sweep={"rows": 6, "cols": cols}, hazards=True
+        )

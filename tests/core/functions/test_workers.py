@@ -187,6 +187,39 @@ def test_a_method_that_is_named_like_a_global_does_not_keep_a_function_from_the_
     assert not caplog.records
 
 
+def test_a_class_that_a_function_defines_reaches_the_worker(caplog):
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            return x.sin()
+
+    assert check(lambda x: Sine.apply(x), torch.sin, X, check_only=True)[1].correct
+    assert not caplog.records
+
+
+@triton.jit
+def _in_bf16(left, right, out):
+    at = 16 * tl.arange(0, 16)[:, None] + tl.arange(0, 16)
+    x, y = tl.load(left + at), tl.load(right + at)
+    parts = x * y, tl.where(x < y, x, -y), tl.dot(x, y), tl.abs(x) * 1.5, tl.cumsum(x, 1), tl.sum(x, 1)[:, None]
+    for index in tl.static_range(6):
+        tl.store(out + 256 * index + at, parts[index])
+    tl.store(out + 256 * 6 + at, (x * 8).to(tl.int32).to(tl.bfloat16) + y.to(tl.float16).to(tl.bfloat16))
+
+
+def test_the_interpreter_computes_bf16():
+    def kernel(x, y):
+        _in_bf16[(1,)](x, y, out := x.new_empty(7, 16, 16))
+        return out.unbind()
+
+    def reference(x, y):
+        sums = x.sum(1, keepdim=True).expand_as(x)
+        return x * y, x.where(x < y, -y), x @ y, x.abs() * 1.5, x.cumsum(1), sums, (x * 8).trunc() + y.half().to(y)
+
+    x, y = torch.randn(2, 16, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert check(kernel, reference, x, y, check_only=True)[1].correct
+
+
 def test_a_triton_kernel_is_interpreted_with_each_of_its_configurations_and_never_timed():
     with pytest.raises(CheckFailed, match=r"fails 1 of 2 checks\n.*SKIPPED=1") as raised:
         check(double, lambda x: 2 * x, X, space=_double)

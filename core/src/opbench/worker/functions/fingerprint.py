@@ -105,7 +105,8 @@ class Fingerprint:
         elif parts := compiled_parts(value):
             yield from self._compiled(*parts)
         elif isinstance(value, FunctionType | type | BuiltinFunctionType):
-            yield value.__qualname__
+            # A class that is pickled by value loses its qualified name.
+            yield value.__name__ if isinstance(value, type) else value.__qualname__
             yield from self._definition(value) if self._is_new(value) else ()
         elif self._is_new(value):
             yield from self._instance(value)
@@ -167,10 +168,9 @@ class Fingerprint:
             if self._is_new(vars(holder) if isinstance(holder, ModuleType) else holder.__mro__):
                 for name, value in patches.replaceable(holder):
                     yield name
-                    if isinstance(value, _PLAIN) or is_users(origin := patches.origin(value)):
+                    if isinstance(value, _PLAIN) or self._is_own(origin := patches.origin(value)):
                         yield from self._words(value)
                     else:
-                        self._is_own(origin)
                         yield f"{origin}.{value.__qualname__}"
 
     def _instance(self, value: Any) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ def drawn_inputs(make: Make, case: Case) -> dict[str, Any]:
     """The inputs that `make` gives under the case's seed.
 
     Normal values are varied as they are drawn, so whatever `make` derives from them, such as probabilities or a
-    triangular matrix, is still that.
+    triangular matrix, is still that. Other floats are varied afterwards, if they look like plain data.
     """
     if _is_plain(case):
         return _made(make, case)
@@ -38,12 +38,13 @@ def drawn_inputs(make: Make, case: Case) -> dict[str, Any]:
     if not draws.count:
         return varied_inputs(inputs, case)
     case.draws += draws.count
-    if all(map(tensors.is_inexact, tensors.tensors(inputs).values())):
-        return inputs
-    # An index that was computed from varied values may be out of range.
     plain = _made(make, case)
+    if _shapes(plain) != _shapes(inputs):
+        return inputs
+    _vary_free([value for name, value in _floats(inputs).items() if torch.equal(value, plain[name])], case)
+    # An index that was computed from varied values may be out of range.
     exact = {name: value for name, value in plain.items() if torch.is_tensor(value) and not tensors.is_inexact(value)}
-    return inputs | exact if _shapes(plain) == _shapes(inputs) else inputs
+    return inputs | exact
 
 
 def varied_inputs(given: Mapping[str, Any], case: Case) -> dict[str, Any]:
@@ -52,17 +53,26 @@ def varied_inputs(given: Mapping[str, Any], case: Case) -> dict[str, Any]:
     case.draws += 1  # Hazards would otherwise change every float of both signs.
     if _is_plain(case):
         return inputs
-    floats = [
-        value
-        for value in inputs.values()
-        if tensors.is_plain(value) and value.is_floating_point() and value.itemsize > 1 and 0 not in value.stride()
-    ]
-    free = {value.data_ptr(): value for value in floats if _is_free(value)}  # A tensor may be given twice.
-    for value in free.values():
-        value.copy_(case.varied(value.contiguous(), value.dtype))
-    if not free and not case.edit and floats and floats[0].ndim and floats[0].isfinite().all() and floats[0].all():
+    floats = [*_floats(inputs).values()]
+    has_varied = _vary_free(floats, case)
+    if (
+        not has_varied
+        and not case.edit
+        and floats
+        and floats[0].ndim
+        and floats[0].isfinite().all()
+        and floats[0].all()
+    ):
         floats[0].copy_(floats[0].roll(1 + case.seed % 2, 0))
     return inputs
+
+
+def fresh_weights(inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The vectors that are all 1 or all 0 and fit a matrix's columns, as a new layer's weight and bias are."""
+    floats = _floats(inputs)
+    widths = {(size,) for value in floats.values() for size in value.shape[1:] if size > 1}
+    vectors = {name: value for name, value in floats.items() if value.shape in widths}
+    return {name: vector for name, vector in vectors.items() if not vector.any() or (vector == 1).all()}
 
 
 def varied_weights(weights: Mapping[str, torch.Tensor], case: Case) -> dict[str, torch.Tensor]:
@@ -140,6 +150,23 @@ def _largest_value(dtype: torch.dtype) -> float:
 
 def _is_plain(case: Case) -> bool:
     return case.input_set == "plain" and not case.edit
+
+
+def _floats(inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Those whose values can be changed one by one."""
+    return {
+        name: value
+        for name, value in inputs.items()
+        if tensors.is_plain(value) and value.is_floating_point() and value.itemsize > 1 and 0 not in value.stride()
+    }
+
+
+def _vary_free(floats: Iterable[torch.Tensor], case: Case) -> bool:
+    """Varies in place those that look like plain data, and says whether there were any."""
+    free = {value.data_ptr(): value for value in floats if _is_free(value)}  # A tensor may be given twice.
+    for value in free.values():
+        value.copy_(case.varied(value.contiguous(), value.dtype))
+    return bool(free)
 
 
 def _is_free(values: torch.Tensor) -> bool:
