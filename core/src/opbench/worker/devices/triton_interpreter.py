@@ -37,7 +37,7 @@ def interpret_triton() -> None:
     autotuner = importlib.import_module("triton.runtime.autotuner").Autotuner
     autotuner.do_bench = staticmethod(lambda _call, quantiles: [0.0] * len(quantiles))
     _allow_loops()
-    importlib.import_module("opbench.worker.devices.interpreted_bf16").install()
+    importlib.import_module("opbench.worker.devices.interpreted_floats").install()
 
 
 @functools.cache
