@@ -98,7 +98,9 @@ class Proof:
         """
 
         def hopes(trial: Trial) -> tuple[bool, ...]:
-            return trial.helps, self._is_device_bound and _is_among(trial, winners) and not trial.is_slower, trial.gains
+            """The grounds for keeping it, the strongest first."""
+            is_favoured = self._is_device_bound and _is_among(trial, winners) and not trial.is_slower
+            return trial.helps, is_favoured, trial.gains
 
         best, waiting = [], [(list(choices), list[Trial]()) for choices in rivals if choices]
         while waiting:

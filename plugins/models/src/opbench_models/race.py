@@ -158,8 +158,8 @@ def _finalists(
     to_beat = cost(baseline) - LEAST_GAIN * account.busy_us / group.calls if baseline else float("inf")
     ranked = sorted((pair for pair in entrants if pair[1].correct and pair[1].time_us), key=lambda pair: cost(pair[1]))
     # Code that is written out is itself the baseline, and only the clock knows what its many launches cost.
-    kept = [(job, cost(row) < to_beat) for job, row in ranked[:_FINALISTS]]
-    return [(job, has_won) for job, has_won in kept if has_won or not group.sighting.is_torchs_own]
+    kept = [(job, cost(row)) for job, row in ranked if cost(row) < to_beat or not group.sighting.is_torchs_own]
+    return [(job, own < to_beat < float("inf")) for job, own in kept[:_FINALISTS]]
 
 
 def _checks(group: Group, job: Job, racing: Racing, files: Path) -> list[Job]:

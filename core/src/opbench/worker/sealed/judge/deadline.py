@@ -49,7 +49,7 @@ class Progress:
             os.kill(pid, STACK_SIGNAL)
             time.sleep(_ANSWER_SECONDS)
             written = self._pipe.read(_PIPE_BYTES) or b""
-            self._stack = text = written.replace(TIMED_MARK, b"").decode(errors="replace")
+            self._stack = text = _stack_in(written)
             frames = _FRAME.findall(text)
             own = (f", at line {line} of {Path(file).name}" for file, line, _ in frames if file in self.own_files)
             self.place = next(own, "")
@@ -60,10 +60,15 @@ class Progress:
     def broke_off(self) -> bool:
         """Whether its last stack was cut short. Once in some thousand times, Python dies of writing one."""
         with self._looking:
-            return bool(self._stack) and not self._stack.endswith((_OUTERMOST, _TOO_DEEP))
+            stack = self._stack + _stack_in(self._pipe.read(_PIPE_BYTES) or b"")  # It may have been slow to write.
+        return bool(stack) and not stack.endswith((_OUTERMOST, _TOO_DEEP))
 
     def close(self) -> None:
         self._pipe.close()
+
+
+def _stack_in(written: bytes) -> str:
+    return written.replace(TIMED_MARK, b"").decode(errors="replace")
 
 
 class Deadline:
