@@ -363,6 +363,19 @@ def test_tame_inputs_hide_no_fault(faulty, make):
     assert [row.status for row in rows] == ["ok", "ok", "mismatch"]
 
 
+def test_what_is_derived_from_uniform_values_follows_them():
+    def make():
+        return rows_of(6), (weight := torch.empty(32).uniform_(-0.1, 0.1)), weight.abs().amax()
+
+    assert untimed(lambda x, w, most: x * w.clamp(-most, most), lambda x, w, most: x * w, inputs=make)[1].correct
+
+
+def test_ones_that_are_named_a_mask_stay_and_others_are_said_to_vary():
+    assert untimed(lambda x, mask: x * mask.bool(), lambda x, mask: x * mask, X, torch.ones(32))[1].correct
+    with pytest.raises(CheckFailed, match="Later inputs vary m,"):
+        untimed(lambda x, m: x * m.bool(), lambda x, m: x * m, X, torch.ones(1, 32))
+
+
 def test_a_buffer_of_zeros_stays_one():
     def reference(x, out):
         out.copy_(x.sum(0))

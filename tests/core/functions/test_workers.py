@@ -13,6 +13,7 @@ import torch
 
 import opbench
 from opbench import CheckFailed
+from opbench.worker.functions.fingerprint import Fingerprint
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -187,6 +188,11 @@ def test_a_method_that_is_named_like_a_global_does_not_keep_a_function_from_the_
     assert not caplog.records
 
 
+def test_two_classes_of_one_name_are_told_apart():
+    first, second = (type("Config", (), {"scale": scale}) for scale in (1, 2))
+    assert Fingerprint([first, second, first]).sha256 != Fingerprint([first, second, second]).sha256
+
+
 def test_a_class_that_a_function_defines_reaches_the_worker(caplog):
     class Sine(torch.autograd.Function):
         @staticmethod
@@ -202,19 +208,38 @@ def _in_bf16(left, right, out):
     at = 16 * tl.arange(0, 16)[:, None] + tl.arange(0, 16)
     x, y = tl.load(left + at), tl.load(right + at)
     parts = x * y, tl.where(x < y, x, -y), tl.dot(x, y), tl.abs(x) * 1.5, tl.cumsum(x, 1), tl.sum(x, 1)[:, None]
-    for index in tl.static_range(6):
+    parts += tl.fma(x, x, y), tl.where((at >= 0) & (tl.load(left) > tl.load(right)), x, y)
+    parts += ((x * 8).to(tl.int32).to(tl.bfloat16) + y.to(tl.float16).to(tl.bfloat16),)
+    for index in tl.static_range(9):
         tl.store(out + 256 * index + at, parts[index])
-    tl.store(out + 256 * 6 + at, (x * 8).to(tl.int32).to(tl.bfloat16) + y.to(tl.float16).to(tl.bfloat16))
+
+
+@triton.jit
+def _copy(source, out):
+    tl.store(out + tl.arange(0, 128), tl.load(source + tl.arange(0, 128)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_interpreter_rounds_to_the_nearest_fp8(dtype):
+    def kernel(x):
+        _copy[(1,)](x, out := torch.empty_like(x, dtype=torch.float8_e4m3fn))
+        return out.view(torch.uint8)
+
+    def reference(x):
+        return x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+
+    assert check(kernel, reference, (200 * X).to(dtype), check_only=True)[1].correct
 
 
 def test_the_interpreter_computes_bf16():
     def kernel(x, y):
-        _in_bf16[(1,)](x, y, out := x.new_empty(7, 16, 16))
+        _in_bf16[(1,)](x, y, out := x.new_empty(9, 16, 16))
         return out.unbind()
 
     def reference(x, y):
         sums = x.sum(1, keepdim=True).expand_as(x)
-        return x * y, x.where(x < y, -y), x @ y, x.abs() * 1.5, x.cumsum(1), sums, (x * 8).trunc() + y.half().to(y)
+        parts = x * y, x.where(x < y, -y), x @ y, x.abs() * 1.5, x.cumsum(1), sums, y.addcmul(x, x)
+        return *parts, x.where(x[0, 0] > y[0, 0], y), (x * 8).trunc() + y.half().to(y)
 
     x, y = torch.randn(2, 16, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
     assert check(kernel, reference, x, y, check_only=True)[1].correct

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import overload
 
 from opbench.errors import BadInput
-from opbench.model.functions import KERNEL
+from opbench.model.functions import FRESH_WEIGHTS, KERNEL
 from opbench.model.parameters import format_case
 from opbench.model.result import Result
 from opbench.reports.naming import describe_failures
@@ -85,5 +85,7 @@ def advice(row: Result) -> list[str]:
         return ["  A kernel may change only what the reference changes; if it is meant to, give it a clone."]
     if row.mode != "fwd" and row.check is not None and row.check.output and row.check.bad_count is None:
         return ["  Every float gets a gradient, unless some of the arguments have requires_grad."]
+    if row.status == "mismatch" and (varied := row.extra.get(FRESH_WEIGHTS)):
+        return [f"  Later inputs vary {varied}, like new weights. Give a mask or a zero point as bool or int."]
     frames = re.split(r"(?m)^(?=  File )", row.extra.get("traceback", ""))
     return [frame.rstrip() for frame in frames if frame and "/opbench/worker/" not in frame]

@@ -8,6 +8,8 @@ KERNEL, REFERENCE = "kernel", "torch"
 """The backend names of the function under test, and of the reference."""
 INPUTS, AUTOTUNER = "*inputs", "*autotuner"
 """The keys of `FunctionSpec.named` that are no backends."""
+FRESH_WEIGHTS = "varied_weights"
+"""In a row's `extra`: the arguments that were all 1 or all 0, and so were varied."""
 
 
 @frozen(kw_only=True)

@@ -62,6 +62,7 @@ class Fingerprint:
         self._place: list[str] = []
         """The keys that lead to what is being walked."""
         self._seen: dict[int, object] = {}
+        self._classes: dict[str, dict[type, int]] = defaultdict(dict)
         self.sha256 = hashlib.sha256("\0".join(self._words(root)).encode(errors="replace")).hexdigest()
 
     def state(self) -> dict[str, str]:
@@ -105,11 +106,17 @@ class Fingerprint:
         elif parts := compiled_parts(value):
             yield from self._compiled(*parts)
         elif isinstance(value, FunctionType | type | BuiltinFunctionType):
-            # A class that is pickled by value loses its qualified name.
-            yield value.__name__ if isinstance(value, type) else value.__qualname__
+            yield self._name_of(value)
             yield from self._definition(value) if self._is_new(value) else ()
         elif self._is_new(value):
             yield from self._instance(value)
+
+    def _name_of(self, definition: Any) -> str:
+        """A class that is pickled by value loses its qualified name, so a number tells it from its namesakes."""
+        if not isinstance(definition, type):
+            return str(definition.__qualname__)
+        namesakes = self._classes[definition.__name__]
+        return f"{definition.__name__} {namesakes.setdefault(definition, len(namesakes))}"
 
     def _compiled(self, context: Any, original: Any) -> Iterator[str]:
         yield from self._words(["torch.compile", getattr(context, "_dynamic", None), original])

@@ -2,7 +2,8 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from opbench.authoring.case import Case
+from opbench.model.functions import FRESH_WEIGHTS
 from opbench.worker.check import tensors
 
 Make = Callable[[], dict[str, Any]]
@@ -18,13 +20,14 @@ _NORMAL_DRAWS = (torch.randn, torch.randn_like, torch.normal, torch.Tensor.norma
 _MOST_ZEROS = 0.1
 _NEARLY_ONE = 0.99
 _WEIGHT_NOISE = 0.25
+_NO_WEIGHT = re.compile("mask|valid|keep|zero|zp", re.IGNORECASE)
 
 
 def drawn_inputs(make: Make, case: Case) -> dict[str, Any]:
     """The inputs that `make` gives under the case's seed.
 
-    Normal values are varied as they are drawn, so whatever `make` derives from them, such as probabilities or a
-    triangular matrix, is still that. Other floats are varied afterwards, if they look like plain data.
+    Normal and uniform values are varied as they are drawn, so whatever `make` derives from them, such as probabilities
+    or a triangular matrix, is still that.
     """
     if _is_plain(case):
         return _made(make, case)
@@ -38,13 +41,12 @@ def drawn_inputs(make: Make, case: Case) -> dict[str, Any]:
     if not draws.count:
         return varied_inputs(inputs, case)
     case.draws += draws.count
-    plain = _made(make, case)
-    if _shapes(plain) != _shapes(inputs):
+    if all(map(tensors.is_inexact, tensors.tensors(inputs).values())):
         return inputs
-    _vary_free([value for name, value in _floats(inputs).items() if torch.equal(value, plain[name])], case)
     # An index that was computed from varied values may be out of range.
+    plain = _made(make, case)
     exact = {name: value for name, value in plain.items() if torch.is_tensor(value) and not tensors.is_inexact(value)}
-    return inputs | exact
+    return inputs | exact if _shapes(plain) == _shapes(inputs) else inputs
 
 
 def varied_inputs(given: Mapping[str, Any], case: Case) -> dict[str, Any]:
@@ -54,35 +56,42 @@ def varied_inputs(given: Mapping[str, Any], case: Case) -> dict[str, Any]:
     if _is_plain(case):
         return inputs
     floats = [*_floats(inputs).values()]
-    has_varied = _vary_free(floats, case)
-    if (
-        not has_varied
-        and not case.edit
-        and floats
-        and floats[0].ndim
-        and floats[0].isfinite().all()
-        and floats[0].all()
-    ):
+    free = {value.data_ptr(): value for value in floats if _is_free(value)}  # A tensor may be given twice.
+    for value in free.values():
+        value.copy_(case.varied(value.contiguous(), value.dtype))
+    if not free and not case.edit and floats and floats[0].ndim and floats[0].isfinite().all() and floats[0].all():
         floats[0].copy_(floats[0].roll(1 + case.seed % 2, 0))
     return inputs
 
 
-def fresh_weights(inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """The vectors that are all 1 or all 0 and fit a matrix's columns, as a new layer's weight and bias are."""
+def vary_fresh_weights(inputs: Mapping[str, Any], mutated: Collection[str], case: Case) -> None:
+    """Moves in place the vectors that are all 1 or all 0 and fit a matrix's columns, as a new layer's weights are."""
     floats = _floats(inputs)
-    widths = {(size,) for value in floats.values() for size in value.shape[1:] if size > 1}
-    vectors = {name: value for name, value in floats.items() if value.shape in widths}
-    return {name: vector for name, vector in vectors.items() if not vector.any() or (vector == 1).all()}
+    vectors = {name: value for name, value in floats.items() if 1 < value.numel() in value.shape}
+    constant = [name for name, vector in vectors.items() if not vector.any() or (vector == 1).all()]
+    widths = {size for name, value in floats.items() if name not in constant for size in value.shape[1:]}
+    fitting = (name for name in constant if vectors[name].numel() in widths)
+    fresh = [name for name in fitting if name not in mutated and not _NO_WEIGHT.search(name)]
+    if fresh:
+        case.record(FRESH_WEIGHTS, ", ".join(fresh))
+    for name in fresh:
+        _move(floats[name], case)
 
 
 def varied_weights(weights: Mapping[str, torch.Tensor], case: Case) -> dict[str, torch.Tensor]:
-    """Copies of a module's parameters. They move in every set but the first, since fresh ones are often all 0 or 1."""
+    """Copies of a module's parameters, which move since fresh ones are often all 0 or 1."""
     copies: dict[str, torch.Tensor] = tensors.copy_tensors(dict(weights), device=case.device)
-    for weight in copies.values() if case.input_set != "plain" else ():
+    for weight in copies.values():
         if weight.is_floating_point() and weight.itemsize > 1:
-            noise = case.rand(weight.shape, dtype=weight.dtype, low=-_WEIGHT_NOISE, high=_WEIGHT_NOISE)
-            weight.add_(noise * weight if weight.any() else noise)
+            _move(weight, case)
     return copies
+
+
+def _move(weight: torch.Tensor, case: Case) -> None:
+    """In every input set but the first."""
+    if case.input_set != "plain":
+        noise = case.rand(weight.shape, dtype=weight.dtype, low=-_WEIGHT_NOISE, high=_WEIGHT_NOISE)
+        weight.add_(noise * weight if weight.any() else noise)
 
 
 def made_on(device: torch.device, make: Make) -> dict[str, Any]:
@@ -125,7 +134,7 @@ def generators_kept(device: torch.device) -> Iterator[None]:
 
 
 class _VariedDraws(TorchFunctionMode):
-    """A mode in which torch's normal values are varied as those of `Case.randn` are."""
+    """A mode in which torch's normal values, and uniform ones around zero, are varied as those of `Case.randn` are."""
 
     def __init__(self, case: Case) -> None:
         super().__init__()
@@ -135,7 +144,8 @@ class _VariedDraws(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in _NORMAL_DRAWS and result.is_floating_point():
+        is_uniform = func is torch.Tensor.uniform_ and tensors.is_plain(result) and result.is_floating_point()
+        if (func in _NORMAL_DRAWS and result.is_floating_point()) or (is_uniform and _is_free(result.detach())):
             self.count += 1
             values = result.detach()
             # It may be rounded to the case's dtype next, and outliers must fit that.
@@ -159,14 +169,6 @@ def _floats(inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         for name, value in inputs.items()
         if tensors.is_plain(value) and value.is_floating_point() and value.itemsize > 1 and 0 not in value.stride()
     }
-
-
-def _vary_free(floats: Iterable[torch.Tensor], case: Case) -> bool:
-    """Varies in place those that look like plain data, and says whether there were any."""
-    free = {value.data_ptr(): value for value in floats if _is_free(value)}  # A tensor may be given twice.
-    for value in free.values():
-        value.copy_(case.varied(value.contiguous(), value.dtype))
-    return bool(free)
 
 
 def _is_free(values: torch.Tensor) -> bool:

@@ -14,7 +14,7 @@ from opbench.model.source import Source
 from opbench.worker.devices.triton_interpreter import is_interpreting_triton
 from opbench.worker.functions import triton_kernels
 from opbench.worker.functions.bundle import Bundle
-from opbench.worker.functions.inputs import drawn_inputs, fresh_weights, varied_inputs, varied_weights
+from opbench.worker.functions.inputs import drawn_inputs, varied_inputs, varied_weights, vary_fresh_weights
 from opbench.worker.functions.named import named_bundle
 from opbench.worker.functions.payload import load_payload
 from opbench.worker.registry import ReferenceBuild
@@ -70,8 +70,8 @@ def op_inputs(bundle: Bundle, spec: FunctionSpec, case: Case) -> dict[str, Any]:
     """One input set of a case."""
     make = functools.partial(bundle.inputs, spec, case)
     inputs = drawn_inputs(make, case) if bundle.make else varied_inputs(make(), case)
-    fresh = {name: vector for name, vector in fresh_weights(inputs).items() if name not in spec.mutates}
-    inputs = inputs | varied_weights(bundle.shared_weights() | fresh, case) | bundle.buffers(spec.mutates, case.device)
+    vary_fresh_weights(inputs, spec.mutates, case)
+    inputs = inputs | varied_weights(bundle.shared_weights(), case) | bundle.buffers(spec.mutates, case.device)
     # Another case may have arguments that this one lacks.
     inputs |= {name: None for name in (*spec.differentiable, *spec.mutates) if name not in inputs}
     return inputs | {_NAMES: frozenset([*inputs, _NAMES])}
