@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import opbench
 from opbench.recording.captured import Call
-from opbench.recording.device_record import attribute
+from opbench.recording.device_record import attribute, profiling, with_shapes_of
 from support import models
 from support.models import WIDTH, Feed, Norm
 
@@ -70,6 +70,19 @@ def test_an_accelerators_kernels_go_to_the_calls_that_launched_them():
     ]
     busy_us, unowned = attribute(events, [product, copy], "cuda:0", marked=False)
     assert (product.time_us, copy.time_us, busy_us, unowned) == (4, 2, 6, {("my_triton_kernel", "b", False): 1000})
+
+
+def test_a_profile_without_shapes_gives_the_times_if_it_made_the_same_calls():
+    def profile(function, *, shapes):
+        x = torch.ones(2, 3)
+        with profiling(shapes=shapes) as events:
+            function(x)
+        return events
+
+    shaped, timed = profile(torch.tanh, shapes=True), profile(torch.tanh, shapes=False)
+    (event,) = with_shapes_of(shaped, timed)
+    assert (event.shapes(), event.start_ns(), event.end_ns()) == ([[2, 3]], timed[0].start_ns(), timed[0].end_ns())
+    assert with_shapes_of(shaped, profile(torch.exp, shapes=False)) == shaped
 
 
 class Clamped(Feed):

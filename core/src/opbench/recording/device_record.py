@@ -4,10 +4,11 @@ import contextlib
 import os
 import warnings
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from attrs import frozen
 
 from opbench.recording.captured import Call
 
@@ -34,6 +35,27 @@ def profiling(*, shapes: bool) -> Iterator[list[Any]]:
     assert profile.profiler is not None
     assert profile.profiler.kineto_results is not None
     events += profile.profiler.kineto_results.events()
+
+
+def with_shapes_of(shaped: list[Any], timed: list[Any]) -> list[Any]:
+    """The events of `timed` with the shapes of `shaped`, or `shaped` alone if the two runs made different calls."""
+    shaped, timed = sorted(shaped, key=_outside_in), sorted(timed, key=_outside_in)
+    if [event.name() for event in shaped] != [event.name() for event in timed]:
+        return shaped
+    return [_Shaped(event, twin.shapes) for event, twin in zip(timed, shaped, strict=True)]
+
+
+@frozen
+class _Shaped:
+    event: Any
+    shapes: Callable[[], Iterable[Sequence[int]]]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.event, name)
+
+
+def _outside_in(event: Any) -> tuple[int, int]:
+    return event.start_ns(), -event.end_ns()
 
 
 def shapes_key(shapes: Iterable[Sequence[int]]) -> tuple[tuple[int, ...], ...]:
@@ -93,7 +115,7 @@ def _host_events(events: Sequence[Any], calls: Sequence[Call], marked: bool) -> 
     for each in () if marked else calls:
         waiting[each.name, each.shapes].append(each)
     operators = (event for event in events if _is_on_host(event) and not event.linked_correlation_id())
-    ordered = sorted(operators, key=lambda event: (event.start_ns(), -event.end_ns()))
+    ordered = sorted(operators, key=_outside_in)
     stacks: dict[int, list[tuple[int, Call | None, bool]]] = defaultdict(list)
     nearest = None
     for event, following in zip(ordered, [*ordered[1:], None], strict=False):

@@ -13,7 +13,7 @@ from opbench.model.source import Source
 from opbench.model.values import user_path
 from opbench.recording.captured import Capture
 from opbench.recording.clock import platform_of, time_steps
-from opbench.recording.device_record import profiling
+from opbench.recording.device_record import profiling, with_shapes_of
 from opbench.recording.recorder import Recorder
 from opbench.worker.loaders import import_file
 
@@ -64,19 +64,23 @@ def capture_step(
         rewind()
         run()
 
-    def profiled() -> tuple[float, list[Any]]:
+    def profiled(*, shapes: bool) -> tuple[float, list[Any]]:
         warm_up()
-        with profiling(shapes=True) as events:
+        with profiling(shapes=shapes) as events:
             started = time.perf_counter()
             run()
             seconds = time.perf_counter() - started
         return seconds, events
 
-    if all(weight.is_cpu for weight in model.parameters()):
-        platform_of(torch.device("cpu"))  # It settles the allocator, whose page faults would count as the ops' time.
+    on_cpu = all(weight.is_cpu for weight in model.parameters())
+    if on_cpu:
+        platform_of(torch.device("cpu"))  # It settles the allocator.
     run()
     # Whatever else the machine does can only lengthen a step, so the quickest is the truest.
-    _, profile = min((profiled() for _ in range(_PROFILES)), key=lambda pair: pair[0])
+    _, profile = min((profiled(shapes=not on_cpu) for _ in range(_PROFILES)), key=lambda pair: pair[0])
+    if on_cpu:
+        # To record shapes keeps freed memory from reuse, and the faults of new pages would count as the ops' time.
+        profile = with_shapes_of(profiled(shapes=True)[1], profile)
     warm_up()
     with Recorder(sources, keep_inputs).recording(model, profile) as captured:
         run()
