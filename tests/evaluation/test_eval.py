@@ -152,6 +152,7 @@ def test_triton_runs_in_its_interpreter_on_a_cpu_without_bf16_and_gets_no_speedu
     assert (verdict["status"], verdict["speedup"]) == ("passed", None), verdict
     assert (verdict["cases"], verdict["ungraded_cases"], verdict["ungraded_bf16_cases"]) == (2, 2, 2)
     assert "1 candidate passed without their bf16 cases" in outcome.stderr
+    assert "1 candidate passed without trials of long sizes and races" in outcome.stderr
 
 
 @pytest.mark.parametrize(

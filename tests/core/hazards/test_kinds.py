@@ -135,6 +135,7 @@ FAULTS = {
     "long": (SCALE, lambda: lambda x, factor: scale(x[torch.arange(len(x)) % 2**16], factor)),
     "empty": (SCALE, lambda: lambda x, factor: scale(x if len(x) else x.flatten(), factor)),
     "nan": (SCALE, lambda: lambda x, factor: scale(x.nan_to_num(0, math.inf, -math.inf), factor)),
+    "zero_row": (SCALE, lambda: lambda x, factor: scale(x, factor) / x.any(-1, keepdim=True)),
     "very_negative": ("softmax", lambda: softmax_from(-1e4)),
     "negative_infinity": ("softmax", lambda: softmax_by_blocks),
     "large_offset": ("layer_norm", lambda: layer_norm_in_one_pass),
@@ -162,6 +163,15 @@ def test_a_fault_fails_on_its_hazard_alone(hazard):
     tidy = check(op, {"faulty": new_kernel()}, case=case, mode=mode, hazards=False)["faulty"]
     assert tidy.status == "ok", tidy.reason
     assert "no_hazards" in tidy.flags
+
+
+def test_a_row_of_zeros_needs_an_epsilon_but_may_break_ties_either_way():
+    def checked(kernel, reference):
+        return opbench.check(kernel, reference, inputs=lambda: torch.randn(4, 100), device="cpu")
+
+    with pytest.raises(AssertionError, match="on a row of zeros"):
+        checked(lambda x: x / x.norm(dim=-1, keepdim=True), lambda x: torch.nn.functional.normalize(x, dim=-1))
+    checked(lambda x: x.argmax(-1).where(x.any(-1), 99), lambda x: x.argmax(-1))
 
 
 def test_a_vector_of_weights_gets_gaps_too():

@@ -29,6 +29,7 @@ HAZARDS = {
     "very_negative": Hazard("values", "on values that are all very negative"),
     "negative_infinity": Hazard("values", "on runs of -inf"),
     "nan": Hazard("values", "on a NaN among the inputs"),
+    "zero_row": Hazard("values", "on a row of zeros"),
     "incoming_gradient": Hazard("ownership", "when the caller still needs the incoming gradient"),
     "saved_tensors": Hazard("ownership", "in a second backward pass through the same graph"),
     "held_result": Hazard("ownership", "when a result is held across the next call"),

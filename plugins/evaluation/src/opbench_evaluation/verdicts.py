@@ -43,6 +43,8 @@ class CandidateVerdict:
     """Those besides `cases` that could not be graded: the op's own code failed, or they are `ungraded_bf16_cases`."""
     ungraded_bf16_cases: int = field(default=0, metadata=SELDOM_SET)
     """Those that Triton's interpreter cannot compute."""
+    interpreted: bool = field(default=False, metadata=SELDOM_SET)
+    """True if it passed in an interpreter, where long sizes and races are not tried."""
     published: bool | None = field(default=None, metadata=SELDOM_SET)
     """Its verdict on the shown cases by the problem set's own rule, where there is one and the rows tell."""
     overloads: tuple[str, ...] = ()
@@ -131,6 +133,7 @@ def _verdict(candidate: Candidate, pairs: Sequence[tuple[Result, Result | None]]
     timed = [(row, baseline) for row, baseline in sound if baseline and baseline.time_us and row.time_us]
     return verdict(
         status=PASSED,
+        interpreted=any("interpreted" in row.flags for row, _ in sound),
         baseline=pairs[0][0].baseline,
         speedup=mean_speedup(_possible_us(baseline) / _possible_us(row) for row, baseline in timed),
         speedup_with_launch=mean_speedup(_wall_us(baseline) / _wall_us(row) for row, baseline in timed),

@@ -37,6 +37,8 @@ class Variation:
     """Lays out each incoming gradient."""
     only_finite: bool = False
     """True to accept any result where the truth is not a finite number of the result's dtype."""
+    any_finite: bool = False
+    """True to accept every finite result, where ties or kinks leave more than one right."""
     rescales: bool = False
     """True if results grow so that the user's `atol` does not fit them. With one, they need then only be finite."""
     truth_device: str | None = None
@@ -81,7 +83,13 @@ class InputSet:
             gradients_cancel=bool(varied.draws or varied.gradient),
             may_weaken=not settings.sealed,
         )
-        given = Tolerance(atol=atol, rtol=settings.rtol, only_finite=varied.only_finite, least_eps=varied.least_eps)
+        given = Tolerance(
+            atol=atol,
+            rtol=settings.rtol,
+            any_finite=varied.any_finite,
+            only_finite=varied.only_finite,
+            least_eps=varied.least_eps,
+        )
         self._new_reference = functools.partial(
             Reference, given=given, torch_backend=source.torch_backend, other_truths=others
         )

@@ -45,6 +45,8 @@ class Tolerance:
     """The RMS to reckon with, where the truth's own is lower."""
     least_eps: float = 0
     """The rounding step to reckon with, where the dtype's own is finer."""
+    any_finite: bool = False
+    """True to accept every finite result."""
     only_finite: bool = False
     """True to accept any result where the truth is not a finite number of the result's dtype."""
     verdict_only: bool = False
@@ -220,6 +222,8 @@ class _Comparison:
         if not self._inexact and not is_inexact(self._expected.values):
             # float64 cannot tell large integers apart.
             error = torch.maximum(error, (self._actual[part].long() != self._truth[part].long()).double())
+        if self._tolerance.any_finite:
+            error.masked_fill_(actual.isfinite(), 0)
         return _Measured(error, size, unit, bound, error > bound)
 
     def _figures(self, measured: _Measured) -> tuple[list[float], _Totals]:

@@ -94,6 +94,12 @@ def add_nan(values: torch.Tensor, _: torch.dtype) -> None:
     values.view(-1)[values.numel() // 3] = math.nan
 
 
+def zero_first_row(values: torch.Tensor, _: torch.dtype) -> None:
+    """Makes the first row zeros, as padding is. A vector is left alone."""
+    if values.ndim > 1:
+        values.view(-1)[: values.shape[-1]] = 0
+
+
 def _room(like: torch.Tensor, *shape: int) -> torch.Tensor:
     """Memory whose gaps spoil a result that reads them: NaN, or for whole numbers 0, which is a valid index."""
     room = like.new_empty(shape)

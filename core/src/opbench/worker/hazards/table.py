@@ -105,6 +105,9 @@ class HazardTable:
             # Honest kernels differ in which infinity or NaN they give, except that a NaN must reach the output.
             only_finite, rescales = hazard != "nan" or self.mode != "fwd", hazard not in ("nan", "negative_infinity")
             yield self._trial(hazard, variation=Variation(draws=edit, only_finite=only_finite, rescales=rescales))
+        if self.op.check is None:
+            padded = Variation(draws=edits.zero_first_row, only_finite=True, any_finite=True)
+            yield self._trial("zero_row", variation=padded)
         for hazard, change in self.op.hazards.items():
             yield self._trial(hazard, variation=Variation(inputs=change))
 
