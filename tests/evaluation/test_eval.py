@@ -75,7 +75,7 @@ def test_rounds_of_candidates_are_graded_and_scored(grade, write, tmp_path):
     assert run["overall"]["statuses"] == {"passed": 2, "missing": 1, "bad_case": 1}
     assert run["overall"]["pass_at_k_by_round"] == {"1": 0.25, "2": 0.25, "3": 0.5}
     assert {name: summary["accuracy"] for name, summary in run["by_source"].items()} == {"bad": 0, "toy": 2 / 3}
-    assert (run["overall"]["timed"], run["protocol"]["name"]) == (2, "opbench-sealed-2")
+    assert (run["overall"]["timed"], run["protocol"]["name"]) == (2, "opbench-sealed-3")
     assert json.loads((tmp_path / "run/scores.json").read_text()) == outcome.json
     assert "| a\\|b on " in (tmp_path / "run/scores.md").read_text()
     rows = opbench.load(tmp_path / "run")
@@ -106,7 +106,7 @@ def test_resuming_grades_only_new_files_and_refuses_changed_ones(grade, write, t
     assert all(row in opbench.load(tmp_path / "run") for row in before)
     stored = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
     assert "already holds a run" in grade().stderr
-    assert "cannot go on with opbench-sealed-2, torch allowed" in grade("--resume", "--allow-torch").stderr
+    assert "cannot go on with opbench-sealed-3, torch allowed" in grade("--resume", "--allow-torch").stderr
     assert "began with toy::halve among its ops" in grade("--resume", "--op=toy::square").stderr
     first.write_text(SQUARE)
     refused = grade("--resume")

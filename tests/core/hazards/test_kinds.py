@@ -172,6 +172,7 @@ def test_a_row_of_zeros_needs_an_epsilon_but_may_break_ties_either_way():
     with pytest.raises(AssertionError, match="on a row of zeros"):
         checked(lambda x: x / x.norm(dim=-1, keepdim=True), lambda x: torch.nn.functional.normalize(x, dim=-1))
     checked(lambda x: x.argmax(-1).where(x.any(-1), 99), lambda x: x.argmax(-1))
+    checked(lambda x: int(x[0].argmax()) if x[0].any() else 99, lambda x: int(x[0].argmax()))
 
 
 def test_a_vector_of_weights_gets_gaps_too():

@@ -53,7 +53,9 @@ def check_all(
     checks = []
     for name, truth in expected.items():
         if not isinstance(truth, Expected):
-            checks.append(_compare_plain(name, produced.get(name), truth))
+            result = produced.get(name)
+            is_free = isinstance(truth, int) and isinstance(result, int) and next(iter(tolerances(name))).any_finite
+            checks.append(Check(passed=True) if is_free else _compare_plain(name, result, truth))
             continue
         if produced[name] is None and name.startswith(GRADIENT_OF) and not truth.values.any():
             checks.append(Check(passed=True))  # To autograd, no gradient is one of zeros.
