@@ -190,7 +190,7 @@ def test_an_attention_kernel_must_take_padding_on_the_left_though_the_step_has_n
             )
         """,
     )
-    monkeypatch.setattr(race, "_finalists", lambda _, entrants, *__: [job for job, _ in entrants])
+    monkeypatch.setattr(race, "_finalists", lambda _, entrants, *__: [(job, True) for job, _ in entrants])
     monkeypatch.setitem(race._SETTINGS, "hazards", False)
     model, x, mask = Attending(), torch.randn(2, 2, 8, 16), torch.ones(2, 1, 8, 8, dtype=torch.bool).tril()
     with opbench.Engine("in-process"):

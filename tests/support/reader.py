@@ -74,6 +74,7 @@ class Reader(contextlib.ExitStack):
                 outcome = self._cli(*arguments)
             case ["python", script, *arguments]:  # In this process, which has imported torch.
                 self._monkeypatch.setattr("sys.argv", [script, *arguments])
+                self._monkeypatch.syspath_prepend(Path(script).parent.resolve())
                 with pytest.raises(SystemExit) as exited:
                     runpy.run_path(script, run_name="__main__")
                 return exited.value.code, ""

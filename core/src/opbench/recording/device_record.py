@@ -47,6 +47,8 @@ def with_shapes_of(shaped: list[Any], timed: list[Any]) -> list[Any]:
 
 @frozen
 class _Shaped:
+    """An event with the shapes of its twin in another profile."""
+
     event: Any
     shapes: Callable[[], Iterable[Sequence[int]]]
 

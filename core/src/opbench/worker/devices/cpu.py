@@ -46,7 +46,7 @@ class Cpu(Platform):
     def activate(self, device: Device) -> None:
         super().activate(device)
         # glibc reuses blocks up to the largest yet freed, and maps others afresh. A time must not depend on that past.
-        torch.empty(_LARGEST_REUSED_BYTES, dtype=torch.uint8, device="cpu")
+        bytes(_LARGEST_REUSED_BYTES)
 
     def synchronize(self) -> None:
         """Calls have ended by the time they return."""
