@@ -1,13 +1,17 @@
 """The time of each command and Python entry point, on a small input and on one a hundred times larger.
 
-PYTHONPATH=tests python -m bench.commands [NAME...]
+PYTHONPATH=tests python -m bench.commands [--scales 1,1,100] [--limit SECONDS] [--site FOLDER] [NAME...]
 
-Each runs in a new process, on the best device present. The small input runs twice, and its second time counts.
+Each runs in a new process, on the best device present, once for each scale. The first pass also fills the caches.
+`--site` times another release, which `pip install --target FOLDER` has put there.
 """
 
+import argparse
 import json
+import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -152,30 +156,44 @@ def bring_files(folder, scale):
         candidate.write_text(f"{(EXAMPLES / 'candidates/aten__silu.py').read_text()}\nSAMPLE = {sample}\n")
 
 
-def seconds_of(names, scale):
-    """The time and exit code of each entry."""
+def timed(words, folder, options):
+    """The time of one process, with its error if it fails."""
+    variables = os.environ | ({"PYTHONPATH": options.site} if options.site else {})
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    started = time.perf_counter()
+    with subprocess.Popen([sys.executable, *words], cwd=folder, env=variables, **pipes) as process:
+        try:
+            errors = process.communicate(timeout=options.limit)[1]
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            return f"over {options.limit:g} s"
+    failure = f" (exit {process.returncode}: {' '.join(errors.split())[-120:]})" if process.returncode else ""
+    return f"{time.perf_counter() - started:.1f} s{failure}"
+
+
+def time_entries(scale, options):
     sizes, hundred = (",".join(map(str, range(3, 3 + count))) for count in (scale, 100))
     ops = ",".join([op.name for op in opbench.catalogue().ops if "aten" in op.datasets][:scale])
     given = {"sizes": sizes, "scale": scale, "hundred": hundred, "ops": ops, "bench": str(Path(__file__).parent)}
     with tempfile.TemporaryDirectory() as scratch:
         bring_files(Path(scratch), scale)
-        for name in names:
+        for name in options.names or ENTRIES:
             text = ENTRIES[name].format(**given, folder=scratch)
             words = ["-m", *shlex.split(text)] if text.startswith("opbench") else ["-c", text]
-            started = time.perf_counter()
-            done = subprocess.run([sys.executable, *words], cwd=scratch, capture_output=True)
-            yield f"{time.perf_counter() - started:.1f} s" + (f" (exit {done.returncode})" if done.returncode else "")
-            if done.returncode:
-                print(f"{name}: {done.stderr.decode()[-300:]}", file=sys.stderr)
+            print(f"| {name} | {scale} | {timed(words, scratch, options)} |", flush=True)
 
 
 def main():
-    names = sys.argv[1:] or list(ENTRIES)
-    list(seconds_of(names, 1))  # Fills the caches.
-    small = list(seconds_of(names, 1))
-    print("| what | small | 100 times larger |\n|---|---:|---:|")
-    for name, first, second in zip(names, small, seconds_of(names, 100), strict=True):
-        print(f"| {name} | {first} | {second} |", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--scales", default="1,1,100")
+    parser.add_argument("--limit", type=float)
+    parser.add_argument("--site")
+    options = parser.parse_args()
+    print("| what | scale | time |
+|---|---:|---:|")
+    for scale in options.scales.split(","):
+        time_entries(int(scale), options)
 
 
 if __name__ == "__main__":

@@ -82,6 +82,7 @@ def test_rounds_of_candidates_are_graded_and_scored(grade, write, tmp_path):
     rows = opbench.load(tmp_path / "run")
     assert {row.candidate for row in rows} == {None, *verdicts(outcome)}
     assert all(row.settings.sealed for row in rows)
+    assert all(("no_hazards" in row.flags) == (row.candidate is None) for row in rows if row.status == "ok")
     assert {row.case["n"] for row in rows if row.label == "held-out"} == {977, 7, 33}
 
 

@@ -71,6 +71,7 @@ class Job:
             wrong.
         screening: True for a tuner's early rounds, in which a backend that is not sealed is checked only on the
             inputs that are timed.
+        is_yardstick: True for a baseline that runs only for its rivals' sake. It is spared hazards that it cannot fail.
         hazard_faults: The hazards that killed earlier workers of this run: by the backend's fault, or with `None` by
             the op's own code.
         hazard_outcomes: What the hazards have shown of its backend so far in this run.
@@ -98,6 +99,7 @@ class Job:
     trusted: bool = field(default=Factory(_is_baseline, takes_self=True), validator=_check_trust)
     floor_binds: bool = True
     screening: bool = False
+    is_yardstick: bool = False
     hazard_faults: dict[str, Fault | None] = field(factory=dict)
     hazard_outcomes: dict[str, HazardOutcome] = field(factory=dict)
 

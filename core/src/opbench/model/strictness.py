@@ -24,7 +24,7 @@ def weaker_check(row: Result, other: Result) -> list[str]:
     tolerance = tolerance or "the automatic tolerance"
     ways = {
         tolerance: _is_looser(row, theirs),
-        "no hazards": theirs.hazards and not own.hazards,
+        "no hazards": _met_hazards(other) and not _met_hazards(row),
         "one file of inputs": own.inputs and not theirs.inputs,
         "no timed calls": own.check_only and not theirs.check_only,
         "torch allowed": own.allow_torch and not theirs.allow_torch,
@@ -52,6 +52,10 @@ def input_values(row: Result) -> Hashable:
 def lacking_checks(row: Result) -> list[str]:
     """The ways in which an `ok` row was checked less strictly than the default settings check, as phrases."""
     return weaker_check(row, _USUALLY_CHECKED) if row.status == "ok" else []
+
+
+def _met_hazards(row: Result) -> bool:
+    return bool(row.settings.hazards) and "no_hazards" not in row.flags
 
 
 def _is_unchecked(row: Result) -> bool:

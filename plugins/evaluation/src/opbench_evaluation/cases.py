@@ -45,7 +45,7 @@ def plan_cases(task_set: TaskSet, ops: Sequence[OpInfo], protocol: Protocol, dev
         sources = [source for source in task_set.sources if source.loader == "plugin"]
         sources += [op.source for op in ops if op.name in templates and op.source and op.source not in sources]
         jobs = opbench.plan(entries, keys=keys | rules, device=device, sources=sources) if entries else []
-        return (job for job in jobs if job.backend == job.baseline)
+        return (evolve(job, is_yardstick=True) for job in jobs if job.backend == job.baseline)
 
     cases: Cases = defaultdict(list)
     for job in plan({op.name: {"preset": protocol.presets} for op in ops}, protocol.keys):
@@ -81,6 +81,7 @@ def candidate_jobs(task_set: TaskSet, root: Path, candidate: Candidate, cases: S
             backend=BACKEND,
             candidate=candidate.file,
             trusted=False,
+            is_yardstick=False,
             sources=(op.source, own) if op.source else (own,),
             settings=evolve(job.settings, hang_timeout=job.settings.hang_timeout or _HANG_SECONDS[on_cpu]),
             unsupported=job.unsupported if has_baseline else None,

@@ -1,5 +1,6 @@
 """The rule that says whether one tensor is near enough to its truth. docs/explanation/checking.md explains it."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -140,13 +141,19 @@ class _Comparison:
         self._actual = _flat(actual)
         self._truth = expected.slices if isinstance(expected, SlicedExpected) else _flat(truth)
         self._count = len(self._truth)
-        self._rms = max(self._truth_rms(), tolerance.least_rms)
-        self._scale = self._rms or 1.0
         torch_result, sensitivity = tolerance.torch_result, tolerance.sensitivity
         self._torch_result = _flat(expected.part_of(torch_result)) if torch.is_tensor(torch_result) else torch_result
         self._sensitivity = _flat(sensitivity) if torch.is_tensor(sensitivity) else sensitivity
         self._slack = None if expected.slack is None else _flat(expected.slack)
         self._torch_rms = 0.0 if torch_result is None else _rms(map(self._torch_error, self._parts()))
+
+    @functools.cached_property
+    def _rms(self) -> float:
+        return max(self._truth_rms(), self._tolerance.least_rms)
+
+    @property
+    def _scale(self) -> float:
+        return self._rms or 1.0
 
     def bad_among_the_first(self) -> int:
         """How many of the first values are wrong. Where most are, that spares a pass over all."""
@@ -158,20 +165,27 @@ class _Comparison:
         widening = (self._torch_result, self._sensitivity, self._slack)
         if not self._inexact or self._tolerance.least_rms or any(each is not None for each in widening):
             return False
-        units, bounds = self._bounds(slice(0), torch.tensor([0, self._rms], dtype=torch.float64, device="cpu"))
-        (least_unit, typical_unit), (least_bound, typical_bound) = units.tolist(), bounds.tolist()
-        slope, norms = (typical_bound - least_bound) / self._scale, []
+        norms = []
         for part in self._parts():
             truth = self._truth[part].double()
-            error = self._actual[part].to(torch.float64, copy=True).sub_(truth)
-            largest, norm = torch.stack([torch.linalg.vector_norm(error, order) for order in (math.inf, 2)]).tolist()
+            error = _difference(self._actual[part], truth)
+            figures = torch.stack([torch.linalg.vector_norm(error, order) for order in (math.inf, 2)])
+            least_bound, slope, least_allowed = self._plain_rule  # Only now, so that one wait for the device serves.
+            largest, norm = figures.tolist()
             if not math.isfinite(largest):
                 return False
             norms.append(norm if not largest or _LEAST_PLAIN_NORM < norm < math.inf else _norm(error))
             if largest > least_bound and not error.abs_().sub_(truth.abs(), alpha=slope).max() <= least_bound:
                 return False
-        least_allowed = _OVERALL_UNITS * math.hypot(least_unit, typical_unit - least_unit)
         return self._tolerance.prescribed or math.hypot(*norms) / math.sqrt(self._count) <= least_allowed
+
+    @functools.cached_property
+    def _plain_rule(self) -> tuple[float, float, float]:
+        """The bound at a true value of 0, its growth with that value, and the least RMS error that is allowed."""
+        units, bounds = self._bounds(slice(0), torch.tensor([0, self._rms], dtype=torch.float64, device="cpu"))
+        (least_unit, typical_unit), (least_bound, typical_bound) = units.tolist(), bounds.tolist()
+        least_allowed = _OVERALL_UNITS * math.hypot(least_unit, typical_unit - least_unit)
+        return least_bound, (typical_bound - least_bound) / self._scale, least_allowed
 
     def verdict(self) -> Check:
         sums, maxima = np.zeros(len(_Totals._fields)), np.zeros(2)
@@ -323,6 +337,13 @@ def _undescribed(name: str, bad_count: int) -> Check:
 def _shown(value: torch.Tensor) -> str:
     """Whole numbers in full, since being one off is a failure."""
     return f"{value.item():.7g}" if is_inexact(value) else str(value.item())
+
+
+def _difference(values: torch.Tensor, wide: torch.Tensor) -> torch.Tensor:
+    """A device widens as it subtracts. The host would make a copy for that, which may as well hold the result."""
+    if values.is_cpu or values.dtype not in _COMPARABLE_FLOATS:
+        return values.to(wide.dtype, copy=True).sub_(wide)
+    return values - wide
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 
 from attrs import evolve
 
-from opbench.authoring.op import Implementation
+from opbench.authoring.op import Implementation, Op
 from opbench.errors import BadInput, Unsupported
 from opbench.model.hazards import HAZARDS, HOST_TRUTH, OF_THE_BACKWARD_PASS, HazardFailure, HazardOutcome
 from opbench.model.identity import hashable
+from opbench.model.job import Job
 from opbench.model.parameters import format_case
 from opbench.worker import catalogue
 from opbench.worker.check import tensors
@@ -44,6 +45,11 @@ _NEEDS_NO_CONTRACT = "ownership"
 """The kind of hazard that binds even where a contract fixes the inputs."""
 
 
+def meets_hazards(job: Job, op: Op) -> bool:
+    """Whether a job is tried under hazards. torch fails none, but its row shows if one of the op's own is broken."""
+    return bool(job.settings.hazards) and not (job.is_yardstick and job.backend == "torch" and not op.hazards)
+
+
 class HazardRound:
     """One round of hazards for several backends, which share each trial's inputs and truth."""
 
@@ -69,7 +75,7 @@ class HazardRound:
     def outcomes(self) -> dict[JobState, HazardOutcome]:
         """Runs every trial."""
         jobs, platform = list(self._backends), self._context.platform
-        if self._context.job.settings.hazards:
+        if meets_hazards(self._context.job, self._op):
             for job in jobs:
                 self._declare_limits(job)
             refusing = self._try_all(self._small_case(_MOST_ELEMENTS[platform.asynchronous]), jobs)

@@ -13,7 +13,7 @@ from opbench.model.settings import Role, unusual_settings
 from opbench.worker.check.input_set import InputSource
 from opbench.worker.devices import torch_compile
 from opbench.worker.hazards import cases
-from opbench.worker.hazards.round import HazardRound
+from opbench.worker.hazards.round import HazardRound, meets_hazards
 from opbench.worker.job.case_runner import CaseRunner
 from opbench.worker.job.failures import JobFailed
 from opbench.worker.job.job_state import JobState, declared_limits
@@ -28,7 +28,7 @@ def try_hazards(case: CaseRunner) -> None:
     torch_compile.lift_limits()
     for job in case.jobs():
         job.close()  # Hazards build the backend afresh, and need the memory.
-        job.flags += () if job.job.settings.hazards else ("no_hazards",)
+        job.flags += () if meets_hazards(job.job, context.op) else ("no_hazards",)
     keys = {job: hazard_key(job.job, context.platform) for job in case.jobs()}
     outcomes = {job: job.job.hazard_outcomes.get(key) or worker.hazard_outcomes.get(key) for job, key in keys.items()}
     known = {job: outcome for job, outcome in outcomes.items() if outcome is not None}
@@ -75,6 +75,7 @@ def hazard_key(job: Job, platform: Platform) -> str:
     case = InputSource(op, job, platform).new_case()
     computation = cases.variant_of(op, {**op.params, **job.case}), job.case.get("dtype"), job.mode
     checking = unusual_settings(job.settings, Role.CHECKING) | {"inputs": None, "strides": None, "save": None}
+    checking["hazards"] = meets_hazards(job, op)
     declared = sorted(declared_limits(implementation, case))
     key = [job.op, job.backend, job.candidate, job.config, to_json(job.sources), computation, checking, declared]
     return hashlib.sha256(json.dumps(plain(key), sort_keys=True).encode()).hexdigest()
