@@ -31,6 +31,8 @@ EXAMPLES = ROOT / "docs/examples"
 FUNCTIONS = """
 import torch
 
+device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+
 def reference(x):
     return x * x.sigmoid()
 
@@ -38,7 +40,7 @@ def kernel(x, PARTS=1):
     return torch.cat([torch.nn.functional.silu(part) for part in x.chunk(PARTS)])
 
 def make(n):
-    return torch.randn(n, 200)
+    return torch.randn(n, 200, device=device)
 """
 MODEL = """
 import torch
@@ -86,6 +88,7 @@ ENTRIES = {
     "run, one large case": "opbench run layer_norm --backend torch --cols 2000 --rows {scale}00",
     "run --dry-run": "opbench run layer_norm --dry-run --cols {hundred} --rows {sizes}",
     "kernel": "opbench kernel functions.py:kernel --ref functions.py:reference --inputs functions.py:make --n={sizes}",
+    "kernel, a Triton file": "opbench kernel softmax/softmax.py --N=1000 --M={sizes}",
     "accept": "opbench accept softsign/spec.json --backend softsign/kernel.py --out verdict",
     "accept --verify": "opbench accept --verify verdict",
     "eval": "opbench eval candidates --out graded",
@@ -103,7 +106,7 @@ ENTRIES = {
     "import": "opbench import theirs --out imported",
     "check()": PYTHON + "opbench.check(kernel, reference, inputs=make, sweep=dict(n=[{sizes}]))",
     "tune()": PYTHON + "opbench.tune(kernel, reference, make(200), space=dict(PARTS=[{sizes}]), reuse=False)",
-    "bench()": PYTHON + "x = make({scale}00); opbench.bench(lambda: kernel(x), device='cpu')",
+    "bench()": PYTHON + "x = make({scale}00); opbench.bench(lambda: kernel(x), device=str(device))",
     "catalogue()": "import opbench; opbench.catalogue()",
     "plan()": "import opbench; opbench.plan('layer_norm', keys=dict(cols=[{hundred}], rows=[{sizes}]))",
     "run()": "import opbench; opbench.run('softmax', keys=dict(cols=200, rows=[{sizes}]), backend='torch')",
@@ -119,7 +122,7 @@ ENTRIES = {
     "write_baseline()": "import opbench; opbench.write_baseline('first', 'stored.json')",
     "compare()": "import opbench; opbench.compare('first', 'second')",
     "check_close()": PYTHON + "x = make({scale}000); assert opbench.check_close(x, x.double()).passed",
-    "quantize()": PYTHON + "opbench.quantize(torch.randn({scale}00, 2048), 'mxfp4')",
+    "quantize()": PYTHON + "opbench.quantize(torch.randn({scale}00, 2048, device=device), 'mxfp4')",
 }
 
 
@@ -146,6 +149,7 @@ def bring_files(folder, scale):
     (folder / "theirs").mkdir()
     theirs = (XPU_PERF_ROW | {"arguments": {"M": size}} for size in range(1, 100 * scale + 1))
     (folder / "theirs/gemm-torch.jsonl").write_text("\n".join(map(json.dumps, theirs)))
+    shutil.copytree(EXAMPLES / "kernels/softmax", folder / "softmax")
     spec = shutil.copytree(EXAMPLES / "acceptance/softsign", folder / "softsign") / "spec.json"
     perf = {"baseline": "torch", "target_ratio": 0.2, "case_selection": {"include_precision_tags": ["wl"]}}
     sized = json.loads(spec.read_text().replace('"case_target": 24', f'"case_target": {20 * scale}'))
@@ -190,8 +194,7 @@ def main():
     parser.add_argument("--limit", type=float)
     parser.add_argument("--site")
     options = parser.parse_args()
-    print("| what | scale | time |
-|---|---:|---:|")
+    print("| what | scale | time |\n|---|---:|---:|")
     for scale in options.scales.split(","):
         time_entries(int(scale), options)
 
