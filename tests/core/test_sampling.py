@@ -54,9 +54,9 @@ class Simulated(Platform, Timer):
             samples.append(Sample(sum(length for _, length in self.launched), tuple(name for name, _ in self.launched)))
         return samples
 
-    def time(self, *calls, reset=lambda: None, **keys):
+    def time(self, *calls, reset=lambda: None, check=None, **keys):
         settings = Settings(scope="kernel_only", **keys)
-        rivals = [Series(self, settings, call, reset) for call in calls]
+        rivals = [Series(self, settings, call, reset, check=check) for call in calls]
         sample_together(rivals, settings)
         return [series.timing() for series in rivals]
 
@@ -81,6 +81,16 @@ def test_each_sample_restores_then_flushes_then_calls(device):
 def test_a_warm_cache_is_left_alone_and_labelled(device):
     [timing] = device.time(lambda: device.launch(5), cache="warm")
     assert (device.events, timing.cache) == ([], "warm")
+
+
+@pytest.mark.parametrize(("microseconds", "calls"), [(90_000, 12), (10**6, 7)])
+def test_a_cache_that_a_check_has_used_is_warmed_again_unless_the_call_is_long(device, microseconds, calls):
+    def call():
+        device.events.append("call")
+        device.launch(microseconds)
+
+    [timing] = device.time(call, check=lambda: None, cache="warm", warmup=0)
+    assert (len(timing.samples_us), len(device.events)) == (6, calls)
 
 
 def test_sampling_stops_as_soon_as_the_median_is_known(device):
@@ -115,7 +125,7 @@ def test_a_timer_that_is_slow_to_start_gets_few_turns_and_no_tiny_one(device):
         return sample(prepare, call, count)
 
     device.sample = slow_start
-    device.time(lambda: device.launch(noise.uniform(1, 9)), warmup=0)
+    device.time(lambda: device.launch(noise.uniform(1, 9)))
     assert len(turns) <= 5
     assert min(turns) >= 20
 

@@ -96,6 +96,12 @@ def test_a_floor_that_the_baseline_beat_binds_no_later_backend(run, tmp_path):
     assert (baseline.extra["floor_us"], later.status, later.extra["floor_us"]) == (0, "ok", 0)
 
 
+def test_a_floor_that_the_baseline_beat_binds_no_later_part_of_its_case(run, monkeypatch):
+    monkeypatch.setattr("opbench.engine.device_pool.candidates_at_once", lambda _: 1)
+    rows = run("blend", {"peak_flops": 1e-9, "n": 16}, backend="torch,nosy,crashing")
+    assert [(row.status, row.extra["floor_us"]) for row in rows] == [("ok", 0)] * 3
+
+
 def test_a_constant_that_passes_is_flagged_whichever_backend_came_before(run):
     rows = run("nearly_flat", {"check_only": True, "hazards": False, "atol": 0.01, "rtol": 0})
     assert {row.backend: row.extra.get("passed_by") for row in rows} == {"torch": None, "constant": ["a constant"]}

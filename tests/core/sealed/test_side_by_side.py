@@ -10,11 +10,11 @@ from attrs import evolve
 
 import opbench
 from opbench.engine import judge_team
-from opbench.engine.batches import batches_of, stages_of
+from opbench.engine.batches import batches_of, parts_of, stages_of
 from opbench.engine.device_runner import DeviceRunner
 from opbench.engine.device_share import DeviceShare
 from opbench.model.device import candidates_at_once
-from opbench.model.identity import grouped
+from opbench.model.identity import group_key, grouped
 from opbench.model.job import HELD_OUT
 from opbench.worker.hazards.conditions import Conditions
 from opbench.worker.sealed.judge import policy
@@ -283,6 +283,10 @@ def test_a_timeout_stands_only_if_the_others_had_long_finished():
     assert not active.has_left_one_alone(seconds=60)
 
 
+def stages(groups):
+    return [stage for batch in batches_of(groups) for part in parts_of(batch, 24) for stage in stages_of(part)]
+
+
 def sizes(ops, candidates, devices=1, **settings):
     """The number of groups in each batch, for ops with three cases each."""
     (job,) = opbench.plan("blend", keys=settings, device="cpu", plugin=[PROBLEMS], backend="torch")
@@ -295,34 +299,33 @@ def sizes(ops, candidates, devices=1, **settings):
         for op in range(ops)
         for n in range(3)
     ]
-    batches = [stage for batch in batches_of(groups) for stage in stages_of(batch, 24)]
-    assert [group for batch in batches for group in batch] == groups
-    return [len(batch) for batch in batches]
+    ordered = [job for stage in stages(groups) for group in stage for job in group]
+    assert Counter(map(id, ordered)) == Counter(id(job) for group in groups for job in group)
+    assert all(jobs[0].trusted for jobs in grouped(ordered, group_key).values())
+    return [len(stage) for stage in stages(groups)]
 
 
 def test_no_held_out_group_is_in_an_earlier_batch_or_stage_than_a_shown_one_of_its_op():
     (job,) = opbench.plan("blend", keys={"sealed": True}, device="cpu", plugin=[PROBLEMS], backend="torch")
     labels = (HELD_OUT, None, HELD_OUT, None)
     groups = [[evolve(job, op=op, label=label, device_ids=("0", "1", "2"))] for op in "ab" for label in labels]
-    stages = [
-        [(each.op, each.label) for (each,) in stage] for batch in batches_of(groups) for stage in stages_of(batch, 24)
-    ]
-    assert stages == [[("a", None)] * 2, [("a", HELD_OUT)], [("b", None)] * 2, [("a", HELD_OUT)], [("b", HELD_OUT)] * 2]
+    found = [[(each.op, each.label) for (each,) in stage] for stage in stages(groups)]
+    assert found == [[("a", None)] * 2, [("a", HELD_OUT)], [("b", None)] * 2, [("a", HELD_OUT)], [("b", HELD_OUT)] * 2]
 
 
 def test_batches():
     assert sizes(26, 1, sealed=True) == [24 * 3, 2 * 3]
-    assert sizes(2, 30, sealed=True) == [3, 3]
+    assert sizes(2, 30, sealed=True) == [3, 6, 3]
     assert sizes(4, 1, devices=2, sealed=True) == [6, 6]
     assert sizes(12, 1, rounds=2) == [32, 4]
     assert sizes(1, 1) == [1, 1, 1]
 
 
 @pytest.mark.parametrize(
-    ("platform", "gib", "ops"), [("nvidia", 80, [5, 1]), ("nvidia", 24, [1] * 6), ("cpu", 8, [6]), ("nvidia", 140, [6])]
+    ("platform", "gib", "counts"), [("nvidia", 80, [20, 4]), ("nvidia", 24, [6] * 4), ("cpu", 8, [24])]
 )
-def test_a_stage_has_no_more_candidates_than_its_device_keeps_processes_for(platform, gib, ops):
+def test_a_stage_has_no_more_candidates_than_its_device_keeps_processes_for(platform, gib, counts):
     (job,) = opbench.plan("blend", keys={"sealed": True}, device="cpu", plugin=[PROBLEMS], backend="torch")
     batch = [[evolve(job, op=op, candidate=name, trusted=False) for name in "wxyz"] for op in "abcdef"]
     device = opbench.Device(id="any", name="any", platform=platform, memory_bytes=gib * 2**30)
-    assert [len(stage) for stage in stages_of(batch, candidates_at_once(device))] == ops
+    assert [sum(map(len, part)) for part in parts_of(batch, candidates_at_once(device))] == counts

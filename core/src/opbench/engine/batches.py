@@ -1,7 +1,8 @@
 """Which groups go to a device together: those that share each round's worker, and sealed ones that compile together."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 
 from opbench.model.identity import backend_key, grouped
 from opbench.model.job import HELD_OUT, Job
@@ -28,24 +29,33 @@ def batches_of(groups: Sequence[Sequence[Job]]) -> Iterator[Batch]:
     yield batch
 
 
-def stages_of(batch: Batch, most_candidates: int) -> Iterator[Batch]:
-    """The parts of a batch that must not overlap: for as many candidates as fit, shown groups, then held-out ones."""
-    for part in _uncrowded(batch, most_candidates):
-        yield from (stage for _, stage in sorted(grouped(part, _is_held_out).items()))
+def parts_of(batch: Batch, most_candidates: int) -> list[Batch]:
+    """A batch in parts of at most so many candidates, each with all its cases. A baseline goes with its op's first."""
+    places: dict[Hashable, int] = {}
+    first_of_op: dict[str, int] = {}
+    for job in (job for group in batch for job in group):
+        first_of_op.setdefault(job.op, len(places))
+        if candidate := _candidate(job):
+            places.setdefault(candidate, len(places))
+
+    def part_of(job: Job) -> int:
+        return places.get(_candidate(job), first_of_op[job.op]) // most_candidates
+
+    parts: dict[int, Batch] = defaultdict(list)
+    for group in batch:
+        for number, jobs in grouped(group, part_of).items():
+            parts[number].append(jobs)
+    return [parts[number] for number in sorted(parts)]
 
 
-def _uncrowded(groups: Sequence[Sequence[Job]], most: int) -> Iterator[Batch]:
-    """Runs of groups with at most so many candidates. Those of one group are never parted."""
-    part: Batch = []
-    present: set[object] = set()
-    for group in groups:
-        arriving = {(job.op, backend_key(job)) for job in group if job.settings.sealed and not job.trusted}
-        if part and not arriving <= present and len(arriving | present) > most:
-            yield part
-            part, present = [], set()
-        part.append(group)
-        present |= arriving
-    yield part
+def stages_of(part: Batch) -> list[Batch]:
+    """What must not overlap: the shown groups, then the held-out ones."""
+    return [stage for _, stage in sorted(grouped(part, _is_held_out).items())]
+
+
+def _candidate(job: Job) -> Hashable:
+    """Equal for the jobs that one sealed process of their own runs, and `None` for other jobs."""
+    return (job.op, backend_key(job)) if job.settings.sealed and not job.trusted else None
 
 
 def _is_held_out(group: Sequence[Job]) -> bool:

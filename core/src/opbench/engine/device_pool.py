@@ -11,7 +11,7 @@ from typing import Any
 from attrs import evolve
 
 from opbench.engine.ahead import WorkAhead
-from opbench.engine.batches import Batch, batches_of, stages_of
+from opbench.engine.batches import Batch, batches_of, parts_of, stages_of
 from opbench.engine.device_runner import DeviceRunner
 from opbench.engine.judge_team import JudgeTeam
 from opbench.engine.rounds import run_rounds
@@ -135,9 +135,8 @@ def _drive(
             ahead.do_once(runner, jobs)
             for batches in queues:
                 while batch := _take(batches):
-                    for stage in stages_of(batch, candidates_at_once(device)):
-                        for rows in run_rounds(runner, stage):
-                            events.put(rows)
+                    for rows in _run_batch(runner, batch, candidates_at_once(device)):
+                        events.put(rows)
             runner.release()
     except BaseException as error:
         runner.dismiss_partners()
@@ -145,6 +144,14 @@ def _drive(
         events.put(error)
     finally:
         events.put(None)
+
+
+def _run_batch(runner: JudgeTeam, batch: Batch, most_candidates: int) -> Iterator[list[Result]]:
+    for number, part in enumerate(parts_of(batch, most_candidates)):
+        if number:
+            runner.release()  # The last part's processes would keep their room while their op is being judged.
+        for stage in stages_of(part):
+            yield from run_rounds(runner, stage)
 
 
 def environment_with_peaks(runner: DeviceRunner, jobs: Iterable[Job]) -> Environment:

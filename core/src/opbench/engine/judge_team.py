@@ -12,7 +12,7 @@ from opbench.engine.device_runner import DeviceRunner
 from opbench.engine.device_share import DeviceShare
 from opbench.errors import OpbenchError
 from opbench.model.device import Device, room_for_large_calls
-from opbench.model.identity import backend_key, grouped, job_key
+from opbench.model.identity import backend_key, group_key, grouped, job_key
 from opbench.model.job import Job
 from opbench.model.result import Result
 from opbench.processes.tools import usable_cores
@@ -39,6 +39,8 @@ class JudgeTeam(DeviceRunner):
         """By `_implementation`."""
         self._to_retry: dict[DeviceRunner, dict[Hashable, Job]] = {}
         """The jobs that each member has yet to run, until it has had a second head start on them."""
+        self._beaten_floors: set[Hashable] = set()
+        """The `group_key` of each case whose baseline took less than its work allows."""
         self._working = 1
         """How many members have a share of the batch."""
         self._memory = DeviceShare(0)
@@ -46,7 +48,7 @@ class JudgeTeam(DeviceRunner):
 
     def begin(self, jobs: Sequence[Job], folder: Path | None) -> None:
         super().begin(jobs, folder)
-        self._run, self._member_of, self._to_retry = (jobs, folder), {}, {}
+        self._run, self._member_of, self._to_retry, self._beaten_floors = (jobs, folder), {}, {}, set()
         if not any(job.settings.sealed for job in jobs):
             self.dismiss_partners()
         for partner in self._partners:
@@ -75,15 +77,16 @@ class JudgeTeam(DeviceRunner):
         for member in [member for member in self._to_retry if member.was_killed]:
             self._head_start(member, list(self._to_retry.pop(member).values()))
         rows: dict[int, Result] = {}
-        floor_binds = True
         baselines_first = sorted(range(len(jobs)), key=lambda index: not jobs[index].trusted)
         shares = grouped(baselines_first, lambda index: self._member(jobs[index]))
         for member, places in shares.items():
+            floor_binds = group_key(jobs[0]) not in self._beaten_floors
             own = [jobs[index] if floor_binds else evolve(jobs[index], floor_binds=False) for index in sorted(places)]
             for job in own:
                 self._to_retry.get(member, {}).pop(job_key(job), None)
             rows |= zip(sorted(places), DeviceRunner.run(member, own), strict=True)
-            floor_binds &= not any(jobs[index].trusted and rows[index].floor_us == 0 for index in places)
+            if any(jobs[index].trusted and rows[index].floor_us == 0 for index in places):
+                self._beaten_floors.add(group_key(jobs[0]))
         return [rows[index] for index in range(len(jobs))]
 
     def renew(self) -> None:

@@ -33,6 +33,8 @@ _LEAST_SECONDS = 0.005
 _TURN_SECONDS = 0.008
 _SAMPLES_A_SHARED_TURN = 10
 _HOT_CALL_US = 250
+_LONG_CALL_US = 100_000
+"""Beside this, the time to fill a cache again is lost in the noise."""
 _LONGEST_REST_SECONDS = 0.25
 
 
@@ -184,7 +186,8 @@ class Series:
     def _reset_and_clear(self) -> None:
         if self._check:
             self._check()
-            if self._settings.cache == "warm":  # Checking has put other data in the cache.
+            is_long = self._samples and self._samples[-1].microseconds > _LONG_CALL_US
+            if self._settings.cache == "warm" and not is_long:  # Checking has put other data in the cache.
                 self._reset()
                 self._call()
         self._reset()
@@ -198,6 +201,8 @@ class Series:
         taken, cost = len(self._samples), max(self.call_seconds, 1e-9)
         if self._timer.batch:
             size = max(min(self._timer.batch, int(_DEFAULT_BUDGET_SECONDS / cost)), estimates.FEWEST_SAMPLES)
+        elif not (taken or self.call_seconds):  # Without a warm-up, nothing says yet how long a call takes.
+            size = 1
         else:
             # Starting a turn costs as much as several quick samples, so a lone series takes ever longer ones.
             longer = taken if self._spent >= _LEAST_SECONDS else 0
