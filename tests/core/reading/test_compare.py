@@ -39,6 +39,7 @@ def verdicts(outcome):
         (row(), row(105), "regressed", 1),
         (row(), row(95), "improved", 0),
         (row(), row(103.5), "inconclusive", 4),
+        (row(), row(96.5), "no worse", 0),
         (row(rounds=5), row(104, rounds=5), "regressed", 1),
         (row(), row(110, spread=0.2), "inconclusive", 4),
         (row(spread=0.2), row(), "inconclusive", 4),
@@ -123,9 +124,17 @@ def test_a_failure_outranks_an_open_question_which_says_how_to_settle_it(compare
     assert "opbench run --like base.json --set rounds=5" in outcome.stdout
 
 
-def test_rounds_that_scatter_too_much_get_a_threshold_that_they_can_decide(compare):
-    scattered = [row(timing=sdk.with_samples(timing(1), [[each] * 9 for each in (90, 95, 100, 105, 110)]))]
-    outcome = compare(scattered, scattered)
+def of_rounds(*medians, **fields):
+    return row(timing=sdk.with_samples(timing(1), [[each] * 9 for each in medians]), **fields)
+
+
+@pytest.mark.parametrize("platform", ["nvidia", "cpu"])
+@pytest.mark.parametrize("change", [0, 10])
+def test_rounds_that_scatter_too_much_get_a_threshold_that_they_can_decide(compare, change, platform):
+    def scattered(middle, **fields):
+        return of_rounds(*range(middle - 10, middle + 11, 5), platform=platform, **fields)
+
+    outcome = compare([scattered(100), scattered(100, op="gelu")], [scattered(100 + change), scattered(70, op="gelu")])
     [advised] = re.findall(r"suit --threshold (\d+%)", outcome.stdout)
     assert outcome.code == 4
     assert opbench.compare("base.json", "new", threshold=int(advised[:-1]) / 100).exit_code == 0
@@ -142,6 +151,39 @@ def test_a_machine_whose_speed_wanders_seldom_gives_a_verdict_on_unchanged_code(
         low, high = time_ratio_interval(*(sdk.with_samples(timing(1), medians[at : at + rounds]) for at in (0, rounds)))
         wrong += low > 1.03 or high < 0.97
     assert wrong <= 10
+
+
+@pytest.mark.parametrize(
+    ("own", "torch", "code", "versions", "verdict"),
+    [
+        (120, 100, "edited", {}, "regressed"),
+        (80, 100, "edited", {}, "improved"),
+        (101, 101, "edited", {}, "unchanged"),
+        (120, 120, "edited", {}, "inconclusive"),
+        (80, 80, "edited", {}, "no worse"),
+        (100, 80, "edited", {}, "inconclusive"),
+        (300, 300, "edited", {}, "regressed"),
+        (120, 100, "first", {}, "inconclusive"),
+        (80, 100, "first", {}, "no worse"),
+        (120, 120, "first", {"versions": {"torch": "2.13"}}, "regressed"),
+    ],
+)
+def test_on_a_cpu_a_change_that_the_machine_may_have_made_gets_no_verdict(compare, own, torch, code, versions, verdict):
+    def rows(own, torch, code):
+        both = {"rounds": 5, "platform": "cpu", "code": code}
+        return [row(torch, **both), row(own, backend="kernel", **both)]
+
+    flags = ("--json", "--filter", "backend=kernel")
+    outcome = compare(rows(100, 100, "first"), rows(own, torch, code), *flags, **versions)
+    assert verdicts(outcome) == {"rms_norm": verdict}
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [((248, 255, 225, 230, 243), (206, 210, 202, 204, 209)), ((243,), (215,))]
+)
+def test_on_a_cpu_runs_may_differ_as_processes_do(compare, before, after):
+    outcome = compare([of_rounds(*after, platform="cpu")], [of_rounds(*before, platform="cpu")], "--json")
+    assert verdicts(outcome) == {"rms_norm": "inconclusive"}
 
 
 def test_success_with_one_seed_hides_no_failure_with_another(compare):

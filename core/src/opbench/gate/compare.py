@@ -18,11 +18,13 @@ from opbench.model.result import Result
 from opbench.model.run import Run
 from opbench.model.values import PathLike, user_path, user_paths
 from opbench.results import baselines, filters, select
+from opbench.results.intervals import is_on_host
 
 DEFAULT_THRESHOLD = 0.03
 CI_ROUNDS = 5
 
 _MOST_ROUNDS_ADVISED = 40
+_MOST_THRESHOLD = 0.99
 
 
 def write_baseline(paths: PathLike | Iterable[PathLike], out: PathLike, *, only: Sequence[str] = ()) -> list[Result]:
@@ -96,7 +98,7 @@ def compare(
     findings = tuple(find_changes(old, new, gated, thresholds.__getitem__, known_failures=known_failures))
     comparison = Comparison(metric=gated.name, findings=findings, differences=tuple(differences(old, new)))
     repeat = functools.partial(_way_to_repeat, baseline, old_runs)
-    return evolve(comparison, advice=_advice(comparison, repeat, known_failures))
+    return evolve(comparison, advice=_advice(comparison, gated, repeat, known_failures))
 
 
 def _thresholds(default: float, by_op: Mapping[str, float], ops: set[str]) -> dict[str, float]:
@@ -120,7 +122,9 @@ def _way_to_repeat(baseline: PathLike, runs: Sequence[Run], rounds: int | None =
     return f"opbench run --like {shlex.quote(str(baseline))}{setting}"
 
 
-def _advice(comparison: Comparison, repeat: Callable[..., str], known_failures: bool) -> str | None:
+def _advice(
+    comparison: Comparison, metric: GatedMetric, repeat: Callable[..., str], known_failures: bool
+) -> str | None:
     if comparison.exit_code == 3:
         is_untimed = all(finding.current and finding.current.settings.check_only for finding in comparison.findings)
         if is_untimed and not known_failures:
@@ -132,10 +136,11 @@ def _advice(comparison: Comparison, repeat: Callable[..., str], known_failures: 
     if not (open_ := [finding for finding in comparison.findings if finding.doubt]):
         return None
     rounds = max(CI_ROUNDS, *map(_rounds_needed, open_))
-    if rounds > _MOST_ROUNDS_ADVISED and (width := max(map(_interval_width, open_))) < 1:
+    is_hopeless = rounds > _MOST_ROUNDS_ADVISED or any(map(_gains_nothing_from_rounds, open_))
+    if is_hopeless and (needed := max(_threshold_needed(finding, metric) for finding in open_)) <= _MOST_THRESHOLD:
         return (
-            f"These times scatter too much for the threshold, and suit --threshold {math.ceil(100 * width)}%. "
-            "A finer one needs a steadier device."
+            f"These times scatter too much for the threshold, and suit --threshold {math.ceil(100 * needed)}%, "
+            "which lets a regression of that size pass. A finer one needs a steadier device."
         )
     return (
         f"To get an answer, measure on an idle device with more rounds: {repeat(min(rounds, _MOST_ROUNDS_ADVISED))}. "
@@ -150,6 +155,18 @@ def _rounds_needed(finding: Finding) -> int:
     if had < 2 or not (finding.threshold and (width := _interval_width(finding))):
         return CI_ROUNDS
     return math.ceil(had * max(2, (width / finding.threshold) ** 2))
+
+
+def _gains_nothing_from_rounds(finding: Finding) -> bool:
+    rows = (finding.baseline, finding.current)
+    return all(row and row.timing and is_on_host(row) and len(row.timing.round_medians_us) >= CI_ROUNDS for row in rows)
+
+
+def _threshold_needed(finding: Finding, metric: GatedMetric) -> float:
+    """One that decides this finding, and most others that scatter alike."""
+    if finding.low is None or finding.high is None:
+        return math.inf
+    return max(_interval_width(finding), metric.worst_loss(finding.low, finding.high))
 
 
 def _interval_width(finding: Finding) -> float:

@@ -8,7 +8,16 @@ from attrs import frozen
 from opbench.model.result import Result
 
 Verdict = Literal[
-    "regressed", "broken", "missing", "inconclusive", "not comparable", "known failure", "improved", "new", "unchanged"
+    "regressed",
+    "broken",
+    "missing",
+    "inconclusive",
+    "not comparable",
+    "known failure",
+    "improved",
+    "new",
+    "no worse",
+    "unchanged",
 ]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 FAILING: tuple[Verdict, ...] = ("regressed", "broken", "missing")

@@ -1,13 +1,13 @@
 """Gives each job of two sets of runs one verdict."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from attrs import evolve
 
 from opbench.gate.comparison import FAILING, VERDICTS, Difference, Doubt, Finding, Verdict
+from opbench.gate.drift import Drift, drift_of
 from opbench.gate.gated_metric import GatedMetric, Reading
 from opbench.gate.known_failures import fails_as_before
 from opbench.gate.sides import Side, is_unfinished
@@ -61,12 +61,14 @@ def find_change(
     elif before and after:
         readings = metric.read(before, baseline.context(before)), metric.read(after, current.context(after))
         finding = _by_figures(evolve(finding, notes=tuple(_caveats(before, after))), metric, *readings)
+        if drift := drift_of(before, after, baseline, current, metric):
+            finding = _with_drift(finding, drift, metric)
     return _with_doubt(finding, baseline, current)
 
 
 def differences(baseline: Side, current: Side) -> list[Difference]:
     """What changed around the jobs. A side that recorded nothing, as an import does, has nothing to differ in."""
-    before, after = _surroundings(baseline), _surroundings(current)
+    before, after = baseline.surroundings, current.surroundings
     names = sorted({name for name, _ in before.items() ^ after.items()}) if before and after else []
     return [Difference(name=name, baseline=before.get(name), current=after.get(name)) for name in names]
 
@@ -181,11 +183,22 @@ def _by_figures(finding: Finding, metric: GatedMetric, before: Reading | None, a
     return evolve(finding, verdict=_verdict(low, high, finding.threshold, metric), ratio=ratio, low=low, high=high)
 
 
+def _with_drift(finding: Finding, drift: Drift, metric: GatedMetric) -> Finding:
+    if finding.low is None or finding.high is None:
+        return finding
+    low, high = drift.widened(finding.low, finding.high)
+    verdict = _verdict(low, high, finding.threshold, metric)
+    notes = [f"{drift.witness}, so the machine's speed may have changed"] if verdict != finding.verdict else []
+    return evolve(finding, verdict=verdict, low=low, high=high, notes=(*notes, *finding.notes))
+
+
 def _verdict(low: float, high: float, threshold: float, metric: GatedMetric) -> Verdict:
     rose, fell = low > 1 + threshold, high < 1 - threshold
     if rose or fell:
         return "improved" if rose == metric.higher_is_better else "regressed"
-    return "unchanged" if 1 - threshold <= low and high <= 1 + threshold else "inconclusive"
+    if metric.worst_loss(low, high) > threshold:
+        return "inconclusive"
+    return "unchanged" if 1 - threshold <= low and high <= 1 + threshold else "no worse"
 
 
 def _caveats(before: Result, after: Result) -> Iterator[str]:
@@ -213,11 +226,3 @@ def _outcome(row: Result) -> str:
 
 def _said(value: object) -> str:
     return "not recorded" if value is None else str(value)
-
-
-def _surroundings(side: Side) -> dict[str, str]:
-    values: dict[str, set[str]] = defaultdict(set)
-    for environment in (environment for run in side.runs for environment in run.info.environments):
-        for name, value in {"device": environment.device.name, **environment.versions, **environment.precision}.items():
-            values[name].add(str(value))
-    return {name: ", ".join(sorted(seen)) for name, seen in values.items()}

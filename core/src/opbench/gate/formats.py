@@ -79,7 +79,7 @@ def as_junit(comparison: Comparison) -> str:
         message = printable("; ".join([finding.verdict, *figures, *finding.notes]))
         if finding.verdict in FAILING:
             ElementTree.SubElement(case, "failure", type=finding.verdict, message=message).text = message
-        elif finding.verdict in ("improved", "unchanged"):
+        elif finding.verdict in ("improved", "no worse", "unchanged"):
             ElementTree.SubElement(case, "system-out").text = message
         else:
             ElementTree.SubElement(case, "skipped", message=message)

@@ -11,7 +11,7 @@ from opbench.authoring.extensions import Metric, MetricContext
 from opbench.errors import BadInput
 from opbench.model.result import Result
 from opbench.results.derive import metric_value
-from opbench.results.intervals import LogError, time_errors
+from opbench.results.intervals import LogError, is_on_host, time_errors
 
 TIME = "time"
 
@@ -53,6 +53,10 @@ class GatedMetric:
                 raise BadInput(f"the plugin of the metric {found} is absent, so add --better higher or --better lower")
             higher_is_better = metric.higher_is_better
         return cls(name=found, higher_is_better=higher_is_better, metric=metric)
+
+    def worst_loss(self, low: float, high: float) -> float:
+        """The share by which the figure may have got worse, given the interval of its ratio."""
+        return 1 - low if self.higher_is_better else high - 1
 
     def read(self, row: Result, context: MetricContext) -> Reading | None:
         """The row's figure, if it has one."""
@@ -105,7 +109,7 @@ def _raised(row: Result, power: float) -> list[LogError] | None:
 def _errors_of(row: Result) -> list[LogError] | None:
     if row.timing is None or not row.time_us or row.time_us < 0:
         return []
-    return time_errors(row.timing, row.time_us)
+    return time_errors(row.timing, row.time_us, on_host=is_on_host(row))
 
 
 def _slowed(row: Result) -> Result:

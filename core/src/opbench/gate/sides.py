@@ -3,6 +3,7 @@
 import functools
 import os
 import shlex
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,19 +28,29 @@ class Side:
     def __init__(
         self, runs: Sequence[Run], wanted: Callable[[Result], bool] = lambda _: True, *, is_baseline: bool = False
     ) -> None:
-        unfiltered = [row for run in select.newest(runs) for row in run.results]
-        self._baseline_of, self._rows_like = select.baseline_finder(unfiltered), derive.row_finder(unfiltered)
+        whole = select.newest(runs)
+        unfiltered = [row for run in whole for row in run.results]
+        self.baseline_of, self._rows_like = select.baseline_finder(unfiltered), derive.row_finder(unfiltered)
         filtered = [evolve(run, results=tuple(filter(wanted, run.results))) for run in runs]
         self.runs = select.newest(filtered, identity, any_code=is_baseline)
-        self._infos = {id(row): run.info for run in self.runs for row in run.results}
+        self._infos = {id(row): run.info for run in (*whole, *self.runs) for row in run.results}
         self.alike = grouped((row for run in self.runs for row in run.results), identity)
         self.rows = {key: max(rows, key=_worth if is_baseline else _gravity) for key, rows in self.alike.items()}
 
     def context(self, row: Result) -> MetricContext:
         """What a metric of one of this side's rows may use."""
         return MetricContext(
-            peaks=self._infos[id(row)].peaks(row), baseline=self._baseline_of(row), rows_like=self._rows_like
+            peaks=self._infos[id(row)].peaks(row), baseline=self.baseline_of(row), rows_like=self._rows_like
         )
+
+    @functools.cached_property
+    def surroundings(self) -> dict[str, str]:
+        """The device, drivers, packages and precision flags that its runs recorded."""
+        values: dict[str, set[str]] = defaultdict(set)
+        for found in (environment for run in self.runs for environment in run.info.environments):
+            for name, value in {"device": found.device.name, **found.versions, **found.precision}.items():
+                values[name].add(str(value))
+        return {name: ", ".join(sorted(seen)) for name, seen in values.items()}
 
 
 def is_unfinished(row: Result) -> bool:

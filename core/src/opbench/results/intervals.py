@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from statistics import stdev
 from typing import NamedTuple
 
-from opbench.model.result import Timing
+from opbench.model.result import Result, Timing
 from opbench.stats import estimates
 
 ONE_ROUND_ALLOWANCE = 0.01
 """What a row of one round is allowed, at 95%, for the differences between processes that it cannot show."""
+HOST_ROUND_ALLOWANCE = 0.1
+"""The same on a CPU, whose clock, caches and memory serve other programs too."""
 RUN_ALLOWANCE = 0.003
 """What every row is allowed, at 95%, for the differences that all rounds of a run share."""
 
@@ -37,12 +40,18 @@ def half_width(timing: Timing | None) -> float | None:
     return (timing.ci_high_us - timing.ci_low_us) / 2 / timing.median_us
 
 
-def time_errors(timing: Timing, time_us: float) -> list[LogError] | None:
+def is_on_host(row: Result) -> bool:
+    """Whether the row was measured on a CPU."""
+    return row.platform == "cpu"
+
+
+def time_errors(timing: Timing, time_us: float, *, on_host: bool = False) -> list[LogError] | None:
     """The errors of a row's time, or `None` where nothing bounds them. Imported rows rest on the allowance."""
     rounds = [value for value in timing.round_medians_us if value > 0]
     samples = [value for value in timing.samples_us if value > 0]
     freedom = len(rounds) - 1 if len(rounds) > 1 else _MANY
-    allowance = (RUN_ALLOWANCE if len(rounds) > 1 else ONE_ROUND_ALLOWANCE) / estimates.student_t(_MANY)
+    of_one_round = HOST_ROUND_ALLOWANCE if on_host else ONE_ROUND_ALLOWANCE
+    allowance = (RUN_ALLOWANCE if len(rounds) > 1 else of_one_round) / estimates.student_t(_MANY)
     if timing.ci_low_us and timing.ci_high_us and 0 < timing.ci_low_us <= timing.ci_high_us:
         low, high = timing.ci_low_us, timing.ci_high_us
     elif len(values := rounds if len(rounds) > 1 else samples) > 1:
@@ -52,8 +61,11 @@ def time_errors(timing: Timing, time_us: float) -> list[LogError] | None:
     else:
         return None
     down, up = (max(math.log(ratio), 0) / estimates.student_t(freedom) for ratio in (time_us / low, high / time_us))
-    wandering = estimates.wandering(rounds)
-    return [LogError(down, up, freedom), LogError(allowance, allowance), LogError(wandering, wandering, _FEW)]
+    if on_host and len(rounds) > 1:  # What sets a host's rounds apart sets its runs apart too.
+        shared, shared_freedom = stdev(map(math.log, rounds)), freedom
+    else:
+        shared, shared_freedom = estimates.wandering(rounds), _FEW
+    return [LogError(down, up, freedom), LogError(allowance, allowance), LogError(shared, shared, shared_freedom)]
 
 
 def ratio_interval(ratio: float, above: Sequence[LogError], below: Sequence[LogError]) -> tuple[float, float]:

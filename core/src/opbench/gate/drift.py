@@ -1,0 +1,39 @@
+"""How much of a change on a CPU may be the machine's, whose speed can differ from one run to the next."""
+
+from typing import NamedTuple
+
+from opbench.gate.gated_metric import GatedMetric
+from opbench.gate.sides import Side
+from opbench.model.result import Result
+from opbench.results.intervals import is_on_host
+from opbench.results.select import is_baseline_row
+
+_MOST = 1.5
+"""No more of a change is laid on the machine."""
+
+
+class Drift(NamedTuple):
+    """The ratio by which a figure moved whose code is not in question, and whose figure that is."""
+
+    ratio: float
+    witness: str
+
+    def widened(self, low: float, high: float) -> tuple[float, float]:
+        """An interval that holds whether or not the machine caused this."""
+        return min(low, low / self.ratio), max(high, high / self.ratio)
+
+
+def drift_of(before: Result, after: Result, baseline: Side, current: Side, metric: GatedMetric) -> Drift | None:
+    """That of the job itself if its code is unchanged, else that of its case's baseline."""
+    if not is_on_host(after) or baseline.surroundings != current.surroundings:
+        return None
+    witness = "both runs had the same code"
+    if before.code is None or before.code != after.code:
+        old, new = baseline.baseline_of(before), current.baseline_of(after)
+        if old is None or new is None or new.backend != old.backend or is_baseline_row(after):
+            return None
+        before, after, witness = old, new, f"its baseline {new.backend} moved too"
+    earlier, later = metric.read(before, baseline.context(before)), metric.read(after, current.context(after))
+    if not (earlier and later and earlier.gated > 0 and later.gated > 0):
+        return None
+    return Drift(min(max(later.gated / earlier.gated, 1 / _MOST), _MOST), witness)
