@@ -84,7 +84,7 @@ class SealedProcess:
         environment = without_secrets(os.environ) | {"OPBENCH_CACHE_DIR": str(cache_dir(""))}
         if code and confined:
             require_confinable()
-            _prepare_sharing(platform)
+            platform.shared_memory(1)  # A runtime may make a file for this at its first use, too late to be granted.
             clean, folder = access.clean_start(platform), self.scratch.path
             confinement = access.confinement(code, platform, folder, probe)
             self._home = Scratch(within=folder) if has_siblings else self.scratch
@@ -317,9 +317,3 @@ class SealedProcess:
                 raise
             self.close()
             raise JobFailed("rejected", "the code wrote a message of its own to the judge", "tampering") from error
-
-
-@functools.cache
-def _prepare_sharing(platform: Platform) -> None:
-    """A runtime may make a file when it first shares memory, which would be too late to be granted."""
-    platform.shared_memory(1)
