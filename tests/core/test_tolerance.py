@@ -47,9 +47,10 @@ def test_extreme_float64_values_keep_the_rule_tight(scale):
     ("dtype", "scale"),
     [(torch.bfloat16, 1), (torch.float16, 1e-6), (torch.float32, 1e3), (torch.float64, 1e-200), (torch.cfloat, 1)],
 )
-def test_a_bare_verdict_is_the_full_one(dtype, scale, given):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_bare_verdict_is_the_full_one(dtype, scale, given, device):
     """Errors grow in small steps across each limit: everywhere, at the largest value, and at the smallest."""
-    values = truth([3000], scale) * truth([3000], seed=1)
+    values = (truth([3000], scale) * truth([3000], seed=1)).to(device)
     places = [values.sign(), *((values.abs() == edge).double() for edge in values.abs().aminmax())]
     expected, verdicts = Expected(values, dtype), set()
     for place in places:

@@ -78,6 +78,7 @@ def test_each_source_gets_its_own_verdict_and_feedback(judge):
         "wrong": WRONG_SQUARE,
         "crashes": "import ctypes\ndef square(x):\n    ctypes.string_at(0)\n",
         "hangs": "def square(x):\n    while True:\n        pass\n",
+        "delegates": "def square(x):\n    return x * x\n",
         "raises": "def square(x):\n    y = x\n    return y.nothing\n",
         "shown only": SQUARE_OF_64,
         "blames the judge": "import opbench\nraise opbench.OpbenchError('not me', code='judge_failed')\n",
@@ -88,9 +89,10 @@ def test_each_source_gets_its_own_verdict_and_feedback(judge):
     futures = {name: judge.submit("toy::square", source) for name, source in sources.items()}
     verdicts = {name: future.result() for name, future in futures.items()}
     statuses = [verdict.status for verdict in verdicts.values()]
-    assert statuses == ["passed", "mismatch", "crash", "timeout", *["error"] * 6]
+    assert statuses == ["passed", "mismatch", "crash", "timeout", "rejected", *["error"] * 6]
     assert [name for name, verdict in verdicts.items() if verdict.speedup] == ["right"]
     assert "does worst on n=64" in verdicts["right"].feedback
+    assert verdicts["delegates"].feedback.endswith("; write the kernel")
     assert "at line 3: AttributeError" in verdicts["raises"].feedback
     assert "(kernel.py, line 2)" in verdicts["syntax"].feedback
     assert names_held_out_size(verdicts["shown only"].reason)

@@ -42,8 +42,8 @@ def test_a_sweep_gives_a_table_in_which_a_wrong_rival_is_only_a_row():
     assert rows[1].metrics["speedup"] == pytest.approx(rows[0].time_us / rows[1].time_us)
     assert "8 ok, 4 mismatch" in repr(rows)
     assert "2 ok" in rows[:2]._repr_html_()
-    assert "No size but n was varied" in repr(rows)
-    assert "No size was varied" in repr(
+    assert "Sizes varied: n." in repr(rows)
+    assert "Sizes varied: none." in repr(
         opbench.check(torch.neg, torch.neg, torch.randn(4), hazards=False, check_only=True)
     )
 

@@ -38,8 +38,8 @@ class Results(Sequence[Result]):
     def __repr__(self) -> str:
         cases = (row.case.items() for row in self._rows)
         sizes = dict.fromkeys(name for case in cases for name, value in case if type(value) in (int, list, tuple))
-        varied = f"No size but {', '.join(sizes)}" if sizes else "No size"
-        return f"{table_text(self._rows)}\n{varied} was varied. Hazards vary those that `inputs` takes from `sweep`."
+        varied = f"Sizes varied: {', '.join(sizes) or 'none'}"
+        return f"{table_text(self._rows)}\n{varied}. Hazards vary only those that `inputs` takes from `sweep`."
 
     def _repr_html_(self) -> str:
         # A notebook would wrap the lines of plain text.

@@ -10,6 +10,7 @@ from opbench_evaluation.verdicts import BAD_CASE, UNJUDGED, CandidateVerdict
 _LONGEST_FAILURE = 2000
 _MOST_KERNELS = 4
 _NEAR_PEAK = 0.6
+_FOR_THE_GRADER = ", or allow it with --allow-torch"
 _FOLDERS = re.compile(r"(?<![\w/.)\]])/(?:[^\s/'\"]+/)+")
 
 
@@ -23,7 +24,7 @@ def failure_text(verdict: CandidateVerdict) -> str:
         # One round of hazards speaks for several cases, so the reason may give the sizes of a held-out one.
         condition = _condition(verdict.hazard)
         return f"It is right on the ordinary inputs of {verdict.case}, and failed {condition} ({verdict.status})."
-    reason = verdict.reason or ""
+    reason = (verdict.reason or "").replace(_FOR_THE_GRADER, "")
     if verdict.status == "mismatch":
         reason = reason.partition("\n")[0]  # A command follows, which leads to the folder of held-out rows.
     case = f" on {verdict.case}" if verdict.case else ""

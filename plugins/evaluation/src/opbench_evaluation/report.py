@@ -226,7 +226,7 @@ def _operator(outcome: OpScore, longest_reason: int) -> list[str]:
         outcome.status,
         verdict.file,
         f"{verdict.passed_cases}/{verdict.cases}"
-        + f" ({verdict.ungraded_cases} ungraded)" * bool(verdict.ungraded_cases)
+        + f", {verdict.ungraded_cases} more ungraded" * bool(verdict.ungraded_cases)
         + ", interpreted" * verdict.interpreted,
         f"{len(verdict.overloads)}/{len(outcome.overloads)}" if outcome.overloads else "",
         _ratio(verdict.speedup) if verdict.passed else "",
