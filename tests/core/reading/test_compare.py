@@ -163,19 +163,27 @@ def test_a_machine_whose_speed_wanders_seldom_gives_a_verdict_on_unchanged_code(
         (80, 80, "edited", {}, "no worse"),
         (100, 80, "edited", {}, "inconclusive"),
         (300, 300, "edited", {}, "regressed"),
-        (120, 100, "first", {}, "inconclusive"),
-        (80, 100, "first", {}, "no worse"),
+        (120, 100, "first", {}, "regressed"),
+        (120, None, "first", {}, "inconclusive"),
+        (120, None, "edited", {}, "regressed"),
         (120, 120, "first", {"versions": {"torch": "2.13"}}, "regressed"),
     ],
 )
 def test_on_a_cpu_a_change_that_the_machine_may_have_made_gets_no_verdict(compare, own, torch, code, versions, verdict):
     def rows(own, torch, code):
         both = {"rounds": 5, "platform": "cpu", "code": code}
-        return [row(torch, **both), row(own, backend="kernel", **both)]
+        return [row(own, backend="kernel", **both), *([row(torch, **both)] if torch else [])]
 
     flags = ("--json", "--filter", "backend=kernel")
     outcome = compare(rows(100, 100, "first"), rows(own, torch, code), *flags, **versions)
     assert verdicts(outcome) == {"rms_norm": verdict}
+    assert "--threshold" not in (outcome.json["advice"] or "")
+
+
+def test_no_growth_of_memory_is_laid_on_the_machine(compare):
+    same = {"op": "cross_entropy", "platform": "cpu", "code": "first"}
+    before, after = ([row(timing=evolve(timing(100), peak_memory_bytes=size), **same)] for size in (100, 140))
+    assert verdicts(compare(before, after, "--json", "--metric", "peak_gib")) == {"cross_entropy": "regressed"}
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import select
 from pathlib import Path
 
 import pytest
+from attrs import evolve
 
 import opbench
 
@@ -100,6 +101,15 @@ def test_a_floor_that_the_baseline_beat_binds_no_later_part_of_its_case(run, mon
     monkeypatch.setattr("opbench.engine.device_pool.candidates_at_once", lambda _: 1)
     rows = run("blend", {"peak_flops": 1e-9, "n": 16}, backend="torch,nosy,crashing")
     assert [(row.status, row.extra["floor_us"]) for row in rows] == [("ok", 0)] * 3
+
+
+def test_a_yardsticks_row_answers_no_job_that_wants_hazards(tmp_path):
+    (job,) = opbench.plan(
+        "blend", keys={"check_only": True}, device="cpu", plugin=[HERE / "problems.py"], backend="torch"
+    )
+    for is_yardstick in (True, False):
+        (row,) = opbench.execute([evolve(job, is_yardstick=is_yardstick)], tmp_path / "run", resume=True)
+        assert (row.status, "no_hazards" in row.flags) == ("ok", is_yardstick)
 
 
 def test_a_constant_that_passes_is_flagged_whichever_backend_came_before(run):

@@ -32,7 +32,7 @@ def kept_rows(
             "{count:,} other rows are of older code, and no longer count; --resume alone reruns them", count=left
         )
     current = {key: row for key, row in rows.items() if key in planned and key not in outdated}
-    weaker = {key for key, row in current.items() if weaker_check(row, evolve(row, settings=planned[key].settings))}
+    weaker = {key for key, row in current.items() if weaker_check(row, _as_planned(row, planned[key]))}
     if weaker:
         log.info("{count:,} jobs run again, since their check is now stricter", count=len(weaker))
     return {
@@ -40,3 +40,9 @@ def kept_rows(
         for key, row in current.items()
         if key not in weaker and not any(name in retried for name in (row.status, *row.flags))
     }
+
+
+def _as_planned(row: Result, job: Job) -> Result:
+    """The row as if it had been checked as the job asks."""
+    flags = row.flags if job.is_yardstick else tuple(flag for flag in row.flags if flag != "no_hazards")
+    return evolve(row, settings=job.settings, flags=flags)

@@ -131,8 +131,10 @@ def _advice(
             return "These rows were checked and not timed. To gate on their verdicts alone, add --known-failures."
         return f"To measure the baseline's own jobs, on the same model of device: {repeat()}"
     doubts = {finding.doubt for finding in comparison.findings}
-    if doubts - {None, "noise"}:
+    if doubts - {None, "noise", "drift"}:
         return f"To measure the code as it is now, under the baseline's conditions and check: {repeat()}"
+    if "drift" in doubts:
+        return f"To tell the code from the machine, make the baseline anew, and straight after it: {repeat()}"
     if not (open_ := [finding for finding in comparison.findings if finding.doubt]):
         return None
     rounds = max(CI_ROUNDS, *map(_rounds_needed, open_))

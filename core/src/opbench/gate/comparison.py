@@ -21,7 +21,7 @@ Verdict = Literal[
 ]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 FAILING: tuple[Verdict, ...] = ("regressed", "broken", "missing")
-Doubt = Literal["noise", "weaker_check", "code_changed", "other_conditions"]
+Doubt = Literal["noise", "drift", "weaker_check", "code_changed", "other_conditions"]
 
 _UNCOMPARED: tuple[Verdict, ...] = ("missing", "not comparable", "new")
 
@@ -40,7 +40,7 @@ class Finding:
         ratio: `current_value` over `baseline_value`.
         low: The lower end of the ratio's interval.
         high: Its upper end.
-        doubt: Why the job is neither a pass nor a failure: `noise`, `weaker_check`, `code_changed` or
+        doubt: Why the job is neither a pass nor a failure: `noise`, `drift`, `weaker_check`, `code_changed` or
             `other_conditions`.
         notes: What a reader should know besides.
     """

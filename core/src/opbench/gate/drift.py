@@ -24,16 +24,28 @@ class Drift(NamedTuple):
 
 
 def drift_of(before: Result, after: Result, baseline: Side, current: Side, metric: GatedMetric) -> Drift | None:
-    """That of the job itself if its code is unchanged, else that of its case's baseline."""
+    """That of the case's baseline, or failing that of the job itself if its code is the same."""
     if not is_on_host(after) or baseline.surroundings != current.surroundings:
         return None
-    witness = "both runs had the same code"
-    if before.code is None or before.code != after.code:
-        old, new = baseline.baseline_of(before), current.baseline_of(after)
-        if old is None or new is None or new.backend != old.backend or is_baseline_row(after):
-            return None
+    old, new = baseline.baseline_of(before), current.baseline_of(after)
+    if old and new and not is_baseline_row(after) and _is_steady_baseline(old, new):
         before, after, witness = old, new, f"its baseline {new.backend} moved too"
+    elif _have_same_code(before, after):
+        witness = "both runs had the same code"
+    else:
+        return None
     earlier, later = metric.read(before, baseline.context(before)), metric.read(after, current.context(after))
-    if not (earlier and later and earlier.gated > 0 and later.gated > 0):
+    # A figure with no errors, such as the memory, does not rest on a time.
+    if not (earlier and later and earlier.errors and earlier.gated > 0 and later.gated > 0):
         return None
     return Drift(min(max(later.gated / earlier.gated, 1 / _MOST), _MOST), witness)
+
+
+def _is_steady_baseline(old: Result, new: Result) -> bool:
+    """torch's hash also covers the file that names it, which is often the kernel's."""
+    is_timed = bool(old.timing and new.timing)
+    return is_timed and old.backend == new.backend and (new.backend == "torch" or _have_same_code(old, new))
+
+
+def _have_same_code(before: Result, after: Result) -> bool:
+    return before.code is not None and before.code == after.code

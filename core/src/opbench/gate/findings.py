@@ -163,7 +163,7 @@ def _with_doubt(finding: Finding, baseline: Side, current: Side) -> Finding:
         return evolve(finding, verdict="inconclusive", doubt="weaker_check", notes=(note, *finding.notes))
     if lacking := lacking_checks(after):
         finding = evolve(finding, notes=(*finding.notes, f"not fully checked: {', '.join(lacking)}"))
-    return evolve(finding, doubt="noise") if finding.verdict == "inconclusive" else finding
+    return evolve(finding, doubt=finding.doubt or "noise") if finding.verdict == "inconclusive" else finding
 
 
 def _by_figures(finding: Finding, metric: GatedMetric, before: Reading | None, after: Reading | None) -> Finding:
@@ -187,9 +187,11 @@ def _with_drift(finding: Finding, drift: Drift, metric: GatedMetric) -> Finding:
     if finding.low is None or finding.high is None:
         return finding
     low, high = drift.widened(finding.low, finding.high)
-    verdict = _verdict(low, high, finding.threshold, metric)
-    notes = [f"{drift.witness}, so the machine's speed may have changed"] if verdict != finding.verdict else []
-    return evolve(finding, verdict=verdict, low=low, high=high, notes=(*notes, *finding.notes))
+    if (verdict := _verdict(low, high, finding.threshold, metric)) == finding.verdict:
+        return evolve(finding, low=low, high=high)
+    notes = (f"{drift.witness}, so the machine's speed may have changed", *finding.notes)
+    doubt: Doubt | None = "drift" if verdict == "inconclusive" else None
+    return evolve(finding, verdict=verdict, low=low, high=high, doubt=doubt, notes=notes)
 
 
 def _verdict(low: float, high: float, threshold: float, metric: GatedMetric) -> Verdict:
