@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ import opbench
 from opbench.engine.device_share import DeviceShare
 from opbench.engine.engine import keeping_helpers
 from opbench.model.job import Claim
+from opbench.worker.job.claims import Claims
 from opbench.worker.job.extension_builds import remove_stale_locks
 
 PLATFORM = """
@@ -288,6 +290,16 @@ def test_a_tuner_keeps_its_helpers_between_rounds_and_no_longer(run):
 def test_what_a_backend_carries_from_one_dtype_to_the_next_is_seen(run):
     rows, _ = run("keeps_a_buffer,a,b,c", check_only=True, dtype=["fp32", "bf16"], rounds=2)
     assert [(row.backend, row.case["dtype"]) for row in rows if row.failed] == [("keeps_a_buffer", "bf16")]
+
+
+@pytest.mark.parametrize(("unused_gib", "is_released"), [(0.5, False), (2, True)])
+def test_after_a_large_claim_memory_is_freed_only_if_this_process_holds_much(unused_gib, is_released):
+    platform = mock.Mock()
+    platform.module.memory_allocated.return_value = 2**32
+    platform.module.memory_reserved.return_value = 2**32 + unused_gib * 2**30
+    with Claims(platform, print).memory(2**34):
+        pass
+    assert platform.release_memory.called == is_released
 
 
 def test_only_the_lock_of_a_dead_build_is_removed(write, tmp_path):

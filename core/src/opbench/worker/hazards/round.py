@@ -60,7 +60,7 @@ class HazardRound:
         self._outcomes = {job: HazardOutcome() for job in jobs}
         self._contexts: dict[Hashable, JobContext] = {}
         self._small: tuple[Params, InputSet] | None = None
-        self._own_size, self._is_sealed = 0, context.job.settings.sealed
+        self._own_size = 0
         self.is_telling = True
         """False if the case was too small to speak for the op's others."""
         self._shortages = shortages(context.platform)
@@ -167,8 +167,7 @@ class HazardRound:
                 continue
             tiled |= trial.only_if is not None
             too_large.pop(trial.hazard, None)
-            # A sealed process has memory of its own, and freeing ours would stall the whole device for nothing.
-            with self._context.worker.claims.memory(0 if self._is_sealed else trial.memory):
+            with self._context.worker.claims.memory(trial.memory):
                 refused = self._try(trial, _in_full(trial.hazard, jobs))
             for narrower in trial.if_refused:
                 self._try(narrower, refused)
@@ -306,8 +305,7 @@ class HazardRound:
         for implementation in backends:
             if _is_among(trial.hazard, declared_limits(implementation, inputs.case)):
                 return False
-            claim = self._context.worker.claims.memory(trial.memory if self._is_sealed else 0)
-            with claim, contextlib.closing(BackendOnTrial(None, job, LocalTarget, implementation)) as backend:
+            with contextlib.closing(BackendOnTrial(None, job, LocalTarget, implementation)) as backend:
                 # Lacking memory for a huge case says nothing against it: torch has passed the same on a few rows.
                 if (failure := self._attempt(backend, trial, inputs)) and not (
                     trial.only_if and failure.status == "oom"

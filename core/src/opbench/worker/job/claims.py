@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -54,7 +55,7 @@ class Claims:
         if before and size:
             self._change(Claim(memory=before.memory + size))
         yield
-        if size >= _WORTH_RELEASING:
+        if size >= _WORTH_RELEASING and self._unused_bytes() >= _WORTH_RELEASING:  # A sealed process may have taken it.
             self._platform.release_memory()
         if before and size:
             self._change(Claim(memory=before.memory))
@@ -99,6 +100,11 @@ class Claims:
                 self._held = claim
             finally:
                 self._is_changing = False
+
+    def _unused_bytes(self) -> float:
+        """What the allocator holds beyond its tensors. Where it cannot say, that may be any amount."""
+        module = self._platform.module
+        return module.memory_reserved() - module.memory_allocated() if hasattr(module, "memory_reserved") else math.inf
 
     def _is_capturing(self) -> bool:
         module = self._platform.module
