@@ -7,9 +7,11 @@ import time
 
 import pytest
 import torch
+from attrs import evolve
 
 import opbench
 from opbench import BadInput, CheckFailed
+from support.results import timing
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -68,6 +70,18 @@ def test_a_winner_that_is_wrong_on_other_inputs_of_a_case_that_it_lost_gives_way
 
     best = tune(kernel, torch.sin, space={"FAULTY": [False, True]})
     assert [best.config(n=n) for n in (8, 16)] == [{"FAULTY": False}] * 2
+
+
+@pytest.mark.parametrize("disturbed", ["brief", "final"])
+def test_on_a_cpu_one_disturbed_look_costs_the_fastest_nothing(disturbed, monkeypatch):
+    def execute(jobs, **options):
+        is_slowed = (jobs[0].settings.repeat == 5) == (disturbed == "brief")
+        times = {1: 220 if is_slowed else 125, 2: 170, None: 1}
+        rows = opbench.execute(jobs, **options)
+        return [evolve(row, timing=timing(times[row.config.get("num_warps")])) for row in rows]
+
+    monkeypatch.setattr("opbench.engine.tuning.execute", execute)
+    assert tune(sine, torch.sin, sweep={"n": 8}, space={"num_warps": [1, 2]}).config() == {"num_warps": 1}
 
 
 def test_a_configuration_that_raises_is_out_only_there():

@@ -7,6 +7,7 @@ The winner gets the full check with hazards, and if it fails that, the next one 
 import contextlib
 import hashlib
 import json
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from opbench.model.parameters import format_case
 from opbench.model.result import Result
 from opbench.model.settings import Role, unusual_settings
 from opbench.reports.naming import describe_failures
+from opbench.results.intervals import is_on_host
 from opbench.sweep.points import configurations_of
 
 Config = dict[str, Any]
@@ -33,6 +35,9 @@ Config = dict[str, Any]
 _BRIEF = {"warmup": 1, "repeat": 5, "budget": None, "sustain": 0, "rounds": 1}
 _NEAR_THE_FASTEST = 1.15
 """Several times what the median of five samples scatters by."""
+_NEAR_ON_A_HOST = 2
+"""Other programs may take a CPU's caches for a while, which slows some configurations far more than others."""
+_BRIEF_HANDICAP = 1.05
 _MOST_FINALISTS = 6
 _FAILED_WINNERS = 2
 """After so many the fault is likely the kernel's, and the remaining configurations are checked side by side."""
@@ -164,9 +169,10 @@ class _Race:
         entries = []
         for contest in contests:
             times, left = contest.times or {}, self._left(contest)[:_MOST_FINALISTS]
-            near = [each for each in left if times[hashable(each)] <= _NEAR_THE_FASTEST * times[hashable(left[0])]]
+            factor = _NEAR_ON_A_HOST if is_on_host(contest.job) else _NEAR_THE_FASTEST
+            near = [each for each in left if times[hashable(each)] <= factor * times[hashable(left[0])]]
             entries += [(contest, config) for config in near if len(near) > 1]
-        finals = sorted(self._run(entries, screening=True, hazards=False), key=lambda pair: pair[1].time_us or 0)
+        finals = sorted(self._run(entries, screening=True, hazards=False), key=lambda pair: _final_us(*pair))
         for contest in contests:
             left = self._left(contest)
             fastest = (row.config for own, row in finals if own is contest and row.config in left)
@@ -245,6 +251,13 @@ class _Race:
         (contest.times or {}).pop(hashable(row.config), None)
         contest.failures.append(row)
         return False
+
+
+def _final_us(contest: _Contest, row: Result) -> float:
+    """On a host either look may have been disturbed, so the brief one counts where it was clearly better."""
+    assert contest.times is not None
+    brief_us = _BRIEF_HANDICAP * contest.times[hashable(row.config)] if is_on_host(row) else math.inf
+    return min(row.time_us or 0, brief_us)
 
 
 def _key(job: Job, config: Config) -> Hashable:

@@ -134,7 +134,7 @@ def _advice(
     if doubts - {None, "noise", "drift"}:
         return f"To measure the code as it is now, under the baseline's conditions and check: {repeat()}"
     if "drift" in doubts:
-        return f"To tell the code from the machine, make the baseline anew, and straight after it: {repeat()}"
+        return f"To tell the code from the machine, make the baseline anew from the old code, and then: {repeat()}"
     if not (open_ := [finding for finding in comparison.findings if finding.doubt]):
         return None
     rounds = max(CI_ROUNDS, *map(_rounds_needed, open_))

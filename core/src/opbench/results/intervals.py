@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import stdev
 from typing import NamedTuple
 
+from opbench.model.job import Job
 from opbench.model.result import Result, Timing
 from opbench.stats import estimates
 
@@ -40,8 +41,8 @@ def half_width(timing: Timing | None) -> float | None:
     return (timing.ci_high_us - timing.ci_low_us) / 2 / timing.median_us
 
 
-def is_on_host(row: Result) -> bool:
-    """Whether the row was measured on a CPU."""
+def is_on_host(row: Job | Result) -> bool:
+    """Whether it is timed on a CPU."""
     return row.platform == "cpu"
 
 
