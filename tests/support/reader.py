@@ -133,7 +133,7 @@ def steady(folder):
     rows = [
         evolve(
             row,
-            timing=with_samples(row.timing, [[100.0] * 9] * row.settings.rounds),
+            timing=with_samples(row.timing, [[100.0] * 9] * 5),  # One round decides nothing on a CPU.
             flags=(),
             metrics=dict.fromkeys(row.metrics, 1.0),
         )
