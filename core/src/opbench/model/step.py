@@ -84,6 +84,11 @@ class Swap:
     saved_us: float | None = None
     reason: str | None = None
 
+    @property
+    def keeps_memory(self) -> bool:
+        """Whether it is no kernel, but has a CPU keep what it frees."""
+        return (self.op, self.backend) == ("memory", "reuse")
+
 
 @frozen(kw_only=True)
 class ModelStep:
@@ -93,7 +98,7 @@ class ModelStep:
         format: The version of the stored form.
         model: The name of the model's class.
         account: Where the time went before.
-        before_ms: The median step by the clock.
+        before_ms: The median step by the clock. On a CPU it has the page faults of the process that measured it.
         after_ms: The same with `swaps`. Without any, it is `before_ms`.
         peak_bytes_before: The most memory that a step added, where the device tells.
         peak_bytes_after: The same with `swaps`.
@@ -120,3 +125,9 @@ class ModelStep:
     def speedup(self) -> float:
         """The step before over the step after."""
         return self.before_ms / self.after_ms
+
+    @property
+    def least_speedup(self) -> float:
+        """`speedup` in a process that had no page faults to be spared. Chance in its heap decides how many it has."""
+        spared_us = sum(swap.saved_us or 0 for swap in self.swaps if swap.keeps_memory)
+        return (self.before_ms - spared_us / 1000) / self.after_ms

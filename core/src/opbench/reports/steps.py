@@ -54,7 +54,7 @@ def account_summary(account: Account) -> str:
 
 
 def _bound(account: Account) -> str:
-    return "host" if account.host_bound else "device"
+    return "host" if account.host_bound else "kernels" if account.device == "cpu" else "device"
 
 
 def _step_line(step: ModelStep) -> list[str]:
@@ -62,7 +62,7 @@ def _step_line(step: ModelStep) -> list[str]:
     return [
         format_time(1000 * step.before_ms),
         format_time(1000 * step.after_ms),
-        f"{step.speedup:.2f}×" if step.swaps else "nothing helps",
+        _speedup(step),
         format_time(account.busy_us),
         f"{account.idle_share or 0:.0%}",
         f"{account.coverage:.1%}",
@@ -71,9 +71,16 @@ def _step_line(step: ModelStep) -> list[str]:
     ]
 
 
+def _speedup(step: ModelStep) -> str:
+    if any(swap.keeps_memory for swap in step.swaps):
+        return f"{step.least_speedup:.2f}× or more; {step.speedup:.2f}× in this process"
+    return f"{step.speedup:.2f}×" if step.swaps else "nothing helps"
+
+
 def _swap_line(swap: Swap) -> list[str]:
     saved = "" if swap.reason or swap.saved_us is None else format_time(swap.saved_us)
-    verdict = f"left out: {one_line(swap.reason, 2 * _LONGEST_NAME)}" if swap.reason else "in use"
+    in_use = "in use; another process may have more page faults to spare, or none" if swap.keeps_memory else "in use"
+    verdict = f"left out: {one_line(swap.reason, 2 * _LONGEST_NAME)}" if swap.reason else in_use
     return [swap.op, swap.backend, swap.mode, format_case(swap.case), f"{len(swap.modules):,}", saved, verdict]
 
 
