@@ -45,7 +45,7 @@ def test_a_closed_pipe(command, words):
     reading, writing = os.pipe()
     os.close(reading)
     with open(writing, "w") as pipe:
-        assert errors(command(*words, stdout=pipe)) == (141, 1)
+        assert errors(command(*words, stdout=pipe)) == (141, 0)
 
 
 def test_a_closed_output(command):

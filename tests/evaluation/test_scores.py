@@ -159,6 +159,12 @@ def test_passes_that_were_never_timed_are_not_shown_as_slow(cli, tmp_path):
     assert "different ops" not in outcome.stderr
 
 
+def test_each_passing_candidate_of_an_op_is_listed_with_its_speedup(cli, tmp_path):
+    rows = [row("a", 1, 4), row("a", 1, 2, "a/0"), row("a", 1, 1, "a/1"), row("b", 1, 1), row("b", 1, 1, "b/0")]
+    table = cli("score", store(tmp_path / "run", "ab", rows)).stdout.partition("Ops that several")[2]
+    assert [line.split()[1:3] for line in table.splitlines()[2:]] == [["a/1", "4.00×"], ["a/0", "2.00×"]]
+
+
 def test_chips_are_compared_on_the_ops_that_all_were_asked(cli, tmp_path):
     both = [row("a", 1, 4), row("a", 1, 2, "a/0"), row("b", 1, 1)]
     store(tmp_path / "runs/1", "abc", [*both, row("b", 1, 2, "b/0")], device="A")

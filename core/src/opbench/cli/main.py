@@ -72,6 +72,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             faulthandler.enable(sys.__stderr__)  # It shows where a plugin killed this very process.
         with witnessed_loading():
             code = build().main(arguments, prog_name="opbench", standalone_mode=False)
+    except streams.ClosedPipe as error:
+        code = error.exit_code
     except OpbenchError as error:
         streams.print_message(f"error: {error}")
         code = error.exit_code

@@ -15,7 +15,7 @@ from opbench.printable import PLAIN_SIGNS, printable
 
 
 class ClosedPipe(OpbenchError):
-    """The program that read the output has ended."""
+    """The program that read the output has ended, as `head` does once it has enough."""
 
     exit_code = 128 + signal.SIGPIPE
 

@@ -66,6 +66,8 @@ class HazardFailure:
 class HazardOutcome:
     """What the hazards showed of one backend: the first failure that binds, and its limits by hazard."""
 
+    case: dict[str, Any] = field(factory=dict)
+    """That of the job for which they were tried. A reason names only what a trial changed of it."""
     failure: HazardFailure | None = None
     raised: bool = False
     """True if a call raised anything but `Unsupported`, which may have another cause than its inputs."""

@@ -94,7 +94,8 @@ def _tables(runs: Sequence[Scores], medium: str, *, each_operator: bool) -> Iter
         rows = [_operator(outcome, longest_reason) for outcome in run.operators]
         tables.append(Table(header, rows, title=f"Operators: {name}"))
     for name, run in named if medium == "markdown" or len(runs) == 1 else ():
-        tables.append(_failures(name, run, longest_reason, _MOST_ON_A_TERMINAL if medium == "terminal" else None))
+        most = _MOST_ON_A_TERMINAL if medium == "terminal" else None
+        tables += [_passes(name, run, most), _failures(name, run, longest_reason, most)]
     return (table for table in tables if table.rows)
 
 
@@ -156,14 +157,29 @@ def _candidates(named: Sequence[tuple[str, Scores]]) -> Table:
     return Table(["run", "candidates", *statuses, "of the failed, right but for a hazard"], rows, title="Candidates")
 
 
+def _passes(name: str, run: Scores, most: int | None) -> Table:
+    """Those of the ops that several passed, the fastest first. An op's own line names only the one that scores."""
+    rows = []
+    for op in run.operators:
+        if len(passed := [verdict for verdict in op.candidates if verdict.passed]) > 1:
+            passed.sort(key=lambda verdict: -(verdict.speedup or 0))
+            rows += [[op.op, each.file, _ratio(each.speedup), _ratio(each.speedup_with_launch)] for each in passed]
+    title = f"Ops that several candidates passed{_part(len(rows[:most]), len(rows))}: {name}"
+    return Table(["op", "file", "speedup", "with launch"], rows[:most], title=title)
+
+
 def _failures(name: str, run: Scores, longest_reason: int, most: int | None) -> Table:
     failed = [verdict for op in run.operators for verdict in op.candidates if not verdict.passed]
     rows = [
         [verdict.file, verdict.status, verdict.hazard or "", _reason(verdict, longest_reason)]
         for verdict in failed[:most]
     ]
-    part = f" (the first {len(rows)} of {len(failed):,}; scores.md has all)" if len(rows) < len(failed) else ""
-    return Table(["file", "verdict", "hazard", "reason"], rows, title=f"Candidates that did not pass{part}: {name}")
+    title = f"Candidates that did not pass{_part(len(rows), len(failed))}: {name}"
+    return Table(["file", "verdict", "hazard", "reason"], rows, title=title)
+
+
+def _part(shown: int, whole: int) -> str:
+    return f" (the first {shown} of {whole:,}; scores.md has all)" if shown < whole else ""
 
 
 def _reason(verdict: CandidateVerdict, longest: int) -> str:

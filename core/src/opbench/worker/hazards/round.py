@@ -57,7 +57,7 @@ class HazardRound:
         self._context, self._op = context, context.op
         self._own = {**context.op.params, **context.job.case}
         self._backends = {job: BackendOnTrial(job.index, job.job, new_target) for job in jobs}
-        self._outcomes = {job: HazardOutcome() for job in jobs}
+        self._outcomes = {job: HazardOutcome(case=context.job.case) for job in jobs}
         self._contexts: dict[Hashable, JobContext] = {}
         self._small: tuple[Params, InputSet] | None = None
         self._own_size = 0

@@ -8,7 +8,9 @@ from attrs import asdict, evolve
 
 from opbench.authoring.platform import Platform
 from opbench.model.codec import plain, to_json
+from opbench.model.hazards import HazardOutcome
 from opbench.model.job import Job
+from opbench.model.parameters import format_case
 from opbench.model.settings import Role, unusual_settings
 from opbench.worker.check.input_set import InputSource
 from opbench.worker.devices import torch_compile
@@ -50,7 +52,14 @@ def try_hazards(case: CaseRunner) -> None:
         job.limits = outcome.limits
         if outcome.failure:
             fields = asdict(outcome.failure, recurse=False)
-            job.fail(JobFailed(fields.pop("status"), fields.pop("reason"), fields.pop("reason_code"), **fields))
+            reason = _with_origin(fields.pop("reason"), outcome, job.job)
+            job.fail(JobFailed(fields.pop("status"), reason, fields.pop("reason_code"), **fields))
+
+
+def _with_origin(reason: str, outcome: HazardOutcome, job: Job) -> str:
+    """A reason that was found on another case says so, since its counts and places are that case's."""
+    other = format_case({name: value for name, value in outcome.case.items() if value != job.case.get(name)})
+    return f"{reason}\nThat was on the case with {other}." if other else reason
 
 
 def _is_untrusted_and_timed(state: JobState) -> bool:
