@@ -6,6 +6,8 @@ from importlib.resources import files
 
 import torch
 
+_NON_BLOCKING = 1
+
 
 class Driver:
     """Calls the CUDA driver, to load and launch the platform's own kernels.
@@ -22,6 +24,12 @@ class Driver:
 
     def synchronize(self) -> None:
         self._check(self._library.cuCtxSynchronize())
+
+    def new_stream(self) -> int:
+        """One that does not wait for the default stream. torch would create its whole pool of them."""
+        stream = ctypes.c_void_p()
+        self._check(self._library.cuStreamCreate(ctypes.byref(stream), _NON_BLOCKING))
+        return stream.value or 0
 
     def release_persisting_lines(self) -> None:
         """Lines that a kernel marked as persisting would outlast any flush."""

@@ -143,7 +143,7 @@ class Nvidia(Platform):
 
     @functools.cached_property
     def _side_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.torch_device)
+        return torch.cuda.get_stream_from_external(self._driver.new_stream(), self.torch_device)
 
     @functools.cached_property
     def _driver(self) -> Driver:
