@@ -140,6 +140,12 @@ def test_rounds_that_scatter_too_much_get_a_threshold_that_they_can_decide(compa
     assert opbench.compare("base.json", "new", threshold=int(advised[:-1]) / 100).exit_code == 0
 
 
+def test_a_cpu_too_unsteady_for_any_threshold_is_not_advised_more_rounds(compare):
+    before, after = (of_rounds(70, 75, middle, 130, 140, platform="cpu") for middle in (100, 101))
+    outcome = compare([before], [after])
+    assert (outcome.code, "steadier device" in outcome.stdout, "rounds=" in outcome.stdout) == (4, True, False)
+
+
 @pytest.mark.parametrize("rounds", [5, 10, 40])
 def test_a_machine_whose_speed_wanders_seldom_gives_a_verdict_on_unchanged_code(rounds):
     chance, wrong = random.Random(0), 0

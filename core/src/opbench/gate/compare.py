@@ -138,8 +138,14 @@ def _advice(
     if not (open_ := [finding for finding in comparison.findings if finding.doubt]):
         return None
     rounds = max(CI_ROUNDS, *map(_rounds_needed, open_))
-    is_hopeless = rounds > _MOST_ROUNDS_ADVISED or any(map(_gains_nothing_from_rounds, open_))
-    if is_hopeless and (needed := max(_threshold_needed(finding, metric) for finding in open_)) <= _MOST_THRESHOLD:
+    are_rounds_useless = any(map(_gains_nothing_from_rounds, open_))
+    needed = max(_threshold_needed(finding, metric) for finding in open_)
+    if are_rounds_useless and needed > _MOST_THRESHOLD:
+        return (
+            "These times scatter too much to gate on, with any number of rounds. Use a steadier device, or gate on "
+            "correctness alone: measure with check_only=true, and compare with --known-failures."
+        )
+    if (are_rounds_useless or rounds > _MOST_ROUNDS_ADVISED) and needed <= _MOST_THRESHOLD:
         return (
             f"These times scatter too much for the threshold, and suit --threshold {math.ceil(100 * needed)}%, "
             "which lets a regression of that size pass. A finer one needs a steadier device."
