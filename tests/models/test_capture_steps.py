@@ -10,8 +10,10 @@ from torch import nn
 from torch.nn import functional
 
 import opbench
+from opbench.recording import steps
 from opbench.recording.captured import Call
 from opbench.recording.device_record import attribute, profiling, with_shapes_of
+from opbench.sdk import Account
 from support import models
 from support.models import WIDTH, Feed, Norm
 
@@ -22,6 +24,12 @@ def ops_of(module, *args):
     with opbench.capture() as captured:
         module(*args)
     return Counter(region.case.op for region in captured.regions if region.site and region.case.op != "matmul")
+
+
+def test_a_cpu_that_was_slow_only_while_it_was_profiled_is_profiled_again(monkeypatch):
+    accounts = iter(Account(device="cpu", busy_us=busy_us, clock_us=100) for busy_us in (130, 95, 105))
+    monkeypatch.setattr(steps, "_capture_once", lambda *_: SimpleNamespace(account=next(accounts)))
+    assert [steps.capture_step(None, None).account.busy_us for _ in range(2)] == [95, 105]
 
 
 def test_a_step_is_accounted_for_and_every_case_replays(cli):

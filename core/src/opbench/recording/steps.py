@@ -1,6 +1,7 @@
 """Accounts for a step that can be repeated: it is timed, profiled and described in separate runs."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +22,8 @@ Step = Callable[[], object]
 
 _CLOCK_SECONDS = 0.5
 _PROFILES = 3
+_MOST_BUSY = 1.1
+"""Of the step by the clock. A CPU that seems busier was profiled while its machine was slow."""
 
 
 def load_step(named: str) -> tuple[torch.nn.Module, Step]:
@@ -56,7 +59,16 @@ def capture_step(
         keep_inputs: True to keep the inputs of each case's first call.
         rewind: Called before each profiled or described run, so that all see the same values.
     """
+    capture = functools.partial(_capture_once, model, step, sources, keep_inputs, rewind)
+    account = (captured := capture()).account
+    assert account is not None
+    is_disturbed = account.device == "cpu" and account.busy_us > _MOST_BUSY * (account.clock_us or 0)
+    return capture() if is_disturbed else captured
 
+
+def _capture_once(
+    model: torch.nn.Module, step: Step, sources: Sequence[Source], keep_inputs: bool, rewind: Callable[[], object]
+) -> Capture:
     def run() -> None:
         run_step(step)
 
