@@ -22,7 +22,10 @@ _DEVICE_BUDGET = 0.03
 """Seconds of sampling. A device's own times scatter little, and each sample costs a reference."""
 _HANG_SECONDS = {False: 5, True: 10}
 """By whether the device is a CPU, where an interpreter may be at work."""
-_NO_BF16 = "Triton's interpreter cannot compute bf16; grade it on a GPU, or in another dtype with --set dtype=fp32"
+_NO_BF16 = (
+    "Triton's interpreter has no bf16, and no score rests on opbench's emulation of it; "
+    "grade it on a GPU, or in another dtype with --set dtype=fp32"
+)
 _LEAST_SIZE = 8
 """A smaller whole number is more likely a dimension's index or a stride than a size."""
 
@@ -92,7 +95,6 @@ def candidate_jobs(task_set: TaskSet, root: Path, candidate: Candidate, cases: S
 
 
 def _without_bf16(job: Job) -> Job:
-    """The interpreter computes on the bits of a bf16 as on an integer, and does not round to the nearest one."""
     if job.unsupported or "bf16" not in job.case.values():
         return job
     return evolve(job, unsupported=_NO_BF16, flags=(*job.flags, "interpreted"))

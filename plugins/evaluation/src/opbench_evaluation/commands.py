@@ -62,7 +62,7 @@ def show(runs: Sequence[Scores], *, as_json: bool) -> int:
         "the cases on which their op's own code fails": [
             verdict for verdict in passed if verdict.ungraded_cases > verdict.ungraded_bf16_cases
         ],
-        "the bf16 cases, which Triton's interpreter cannot compute": [
+        "the bf16 cases, which Triton's interpreter only emulates": [
             verdict for verdict in passed if verdict.ungraded_bf16_cases
         ],
         "trials of large cases and races, which need a device and not an interpreter": [

@@ -42,7 +42,7 @@ def success_text(verdict: CandidateVerdict, rows: Sequence[Result]) -> str:
     elif any("interpreted" in row.flags for row in rows):
         parts.append("It ran in Triton's interpreter, so it was not timed, nor tried on large cases or for races.")
     if verdict.ungraded_bf16_cases:
-        parts.append("The bf16 cases were not graded, since the interpreter cannot compute them.")
+        parts.append("The bf16 cases were not graded, since the interpreter only emulates them.")
     return " ".join(parts)
 
 

@@ -42,7 +42,7 @@ class CandidateVerdict:
     ungraded_cases: int = 0
     """Those besides `cases` that could not be graded: the op's own code failed, or they are `ungraded_bf16_cases`."""
     ungraded_bf16_cases: int = field(default=0, metadata=SELDOM_SET)
-    """Those that Triton's interpreter cannot compute."""
+    """Those that Triton's interpreter only emulates."""
     interpreted: bool = field(default=False, metadata=SELDOM_SET)
     """True if it passed in an interpreter, where large cases and races are not tried."""
     published: bool | None = field(default=None, metadata=SELDOM_SET)

@@ -45,7 +45,7 @@ def _build(arguments: SolutionArguments, files: Sequence[Path], case: Case) -> C
         raise Unsupported(f"{', '.join(spec.languages) or spec.language} runs on nvidia, not on {case.platform}")
     if case.platform == "cpu" and any(python_text.uses_triton(file) for file in files if file.suffix == ".py"):
         if case["dtype"] == "bf16":
-            raise Unsupported("Triton's interpreter cannot compute bf16, so this solution needs a GPU")
+            raise Unsupported("Triton's interpreter only emulates bf16, so this solution needs a GPU")
         interpret_triton()
         case.record("interpreted", True)
     if spec is None:
