@@ -65,12 +65,12 @@ def test_only_time_that_faults_explain_is_added_to_the_step_before(monkeypatch, 
     assert (reuse and memory.with_reuse(result, reuse).before_ms) == before_ms
 
 
-@pytest.mark.parametrize(("saved_us", "here"), [(20_000, "2.10"), (None, "1.10")], ids=["faults", "a lucky heap"])
+@pytest.mark.parametrize(("saved_us", "here"), [(20_000, "; 2.10× in this process"), (None, "")])
 def test_the_gain_that_holds_in_any_process_leads(saved_us, here):
     result = ModelStep(model="m", account=Account(device="cpu", busy_us=1), before_ms=22, after_ms=20)
     reuse = Swap(op="memory", backend="reuse", case={}, mode="fwd", modules=("",), saved_us=saved_us)
     table = step_tables({"m": memory.with_reuse(result, reuse)})["steps"]
-    assert f"1.10× or more; {here}× in this process" in table.text()
+    assert f"1.10× or more{here}" in table.rows[0]
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ def test_a_gain_in_every_turn_counts_although_the_machine_drifts():
     shares = (0.9, 0.995, 1, 1.1)
     trials = [proof.Trial((), of_samples(drift), of_samples([share * each for each in drift])) for share in shares]
     assert [trial.helps for trial in trials] == [True, False, False, False]
+    assert ["try again" in trial.verdict for trial in trials[1:]] == [True, False, False]
 
 
 def test_a_gain_is_stated_rightly_although_the_machine_changes_speed():

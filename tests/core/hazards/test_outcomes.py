@@ -130,7 +130,7 @@ def test_a_crash_is_laid_on_its_hazard_and_the_printed_command_repeats_it(sealed
     rows = opbench.load("run")
     verdicts = [(row.backend, row.status, row.hazard) for row in rows]
     assert sorted(verdicts) == 2 * [("dies", "crash", "misaligned")] + 2 * [("honest", "ok", None)]
-    assert ["\nThat was on the case with n=16.\n" in row.reason for row in rows if row.failed] == [False, True]
+    assert ["from the case with n=16.\n" in row.reason for row in rows if row.failed] == [False, True]
     command = shlex.split(next(row for row in rows if row.failed).reason.partition("To repeat it: ")[2])
     assert cli(*command[1:], "--out=again").code == 1
     assert [row.hazard for row in opbench.load("again")] == ["misaligned"]

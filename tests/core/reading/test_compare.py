@@ -140,10 +140,17 @@ def test_rounds_that_scatter_too_much_get_a_threshold_that_they_can_decide(compa
     assert opbench.compare("base.json", "new", threshold=int(advised[:-1]) / 100).exit_code == 0
 
 
-def test_a_cpu_too_unsteady_for_any_threshold_is_not_advised_more_rounds(compare):
-    before, after = (of_rounds(70, 75, middle, 130, 140, platform="cpu") for middle in (100, 101))
-    outcome = compare([before], [after])
-    assert (outcome.code, "steadier device" in outcome.stdout, "rounds=" in outcome.stdout) == (4, True, False)
+@pytest.mark.parametrize(
+    ("before", "after", "advice"),
+    [
+        ((83, 88, 100, 115, 121), (83, 88, 101, 115, 121), "--threshold 99%"),
+        ((90, 95, 100, 105, 110), (125, 138, 150, 165, 180), "more rounds"),
+    ],
+    ids=["scatter alone", "a likely regression"],
+)
+def test_a_very_unsteady_cpu_is_advised_more_rounds_only_where_they_can_decide(compare, before, after, advice):
+    outcome = compare([of_rounds(*before, platform="cpu")], [of_rounds(*after, platform="cpu")])
+    assert (outcome.code, advice in outcome.stdout) == (4, True)
 
 
 @pytest.mark.parametrize("rounds", [5, 10, 40])

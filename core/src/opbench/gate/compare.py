@@ -138,14 +138,8 @@ def _advice(
     if not (open_ := [finding for finding in comparison.findings if finding.doubt]):
         return None
     rounds = max(CI_ROUNDS, *map(_rounds_needed, open_))
-    are_rounds_useless = any(map(_gains_nothing_from_rounds, open_))
-    needed = max(_threshold_needed(finding, metric) for finding in open_)
-    if are_rounds_useless and needed > _MOST_THRESHOLD:
-        return (
-            "These times scatter too much to gate on, with any number of rounds. Use a steadier device, or gate on "
-            "correctness alone: measure with check_only=true, and compare with --known-failures."
-        )
-    if (are_rounds_useless or rounds > _MOST_ROUNDS_ADVISED) and needed <= _MOST_THRESHOLD:
+    is_hopeless = rounds > _MOST_ROUNDS_ADVISED or any(map(_gains_nothing_from_rounds, open_))
+    if is_hopeless and (needed := max(_threshold_needed(finding, metric) for finding in open_)) <= _MOST_THRESHOLD:
         return (
             f"These times scatter too much for the threshold, and suit --threshold {math.ceil(100 * needed)}%, "
             "which lets a regression of that size pass. A finer one needs a steadier device."
@@ -174,7 +168,7 @@ def _threshold_needed(finding: Finding, metric: GatedMetric) -> float:
     """One that decides this finding, and most others that scatter alike."""
     if finding.low is None or finding.high is None:
         return math.inf
-    return max(_interval_width(finding), metric.worst_loss(finding.low, finding.high))
+    return max(min(_interval_width(finding), _MOST_THRESHOLD), metric.worst_loss(finding.low, finding.high))
 
 
 def _interval_width(finding: Finding) -> float:

@@ -73,7 +73,8 @@ def _step_line(step: ModelStep) -> list[str]:
 
 def _speedup(step: ModelStep) -> str:
     if any(swap.keeps_memory for swap in step.swaps):
-        return f"{step.least_speedup:.2f}× or more; {step.speedup:.2f}× in this process"
+        least, here = f"{step.least_speedup:.2f}×", f"{step.speedup:.2f}×"
+        return f"{least} or more" + f"; {here} in this process" * (here != least)
     return f"{step.speedup:.2f}×" if step.swaps else "nothing helps"
 
 

@@ -71,8 +71,7 @@ class Trial:
     def verdict(self) -> str:
         """Why choices that do not help are left out."""
         times = f"{format_time(self.after_us)} with it, and {format_time(self.before.median_us)} without"
-        may_gain = self.saved_us > _LEAST_SHARE * (self.before.median_us or 0)
-        advice = "; a busy or shared machine can hide a gain, so try again" if may_gain else ""
+        advice = "; a busy or shared machine can hide a gain, so try again" if self.gains or self.is_unclear else ""
         return f"the step is {'slower' if self.is_slower else 'within noise'} by the clock: {times}{advice}"
 
 

@@ -57,9 +57,9 @@ def try_hazards(case: CaseRunner) -> None:
 
 
 def _with_origin(reason: str, outcome: HazardOutcome, job: Job) -> str:
-    """A reason that was found on another case says so, since its counts and places are that case's."""
+    """A reason that was found on another case says so, since it names only what the trial changed of that."""
     other = format_case({name: value for name, value in outcome.case.items() if value != job.case.get(name)})
-    return f"{reason}\nThat was on the case with {other}." if other else reason
+    return f"{reason}\nThe trial was derived from the case with {other}." if other else reason
 
 
 def _is_untrusted_and_timed(state: JobState) -> bool:
