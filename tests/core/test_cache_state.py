@@ -1,6 +1,8 @@
 """A result is called cold only if more than the cache holds was read since the last call."""
 
+import os
 import platform as platform_module
+import re
 import subprocess
 import sys
 
@@ -17,6 +19,7 @@ from opbench.worker.timing import calibration
 from opbench.worker.timing.bench import measure
 from opbench_cuda.cache import LINE_BYTES, SECTOR_BYTES, Flush
 from opbench_cuda.driver import Driver
+from support.manual import ROOT
 
 
 def with_cache(cache_bytes):
@@ -27,19 +30,27 @@ def with_cache(cache_bytes):
 
 @pytest.mark.skipif(platform_module.libc_ver()[0] != "glibc", reason="it is about glibc's allocator")
 @pytest.mark.parametrize(
-    "start", ["discovery.activate('cpu', 'cpu')", "opbench.check(abs, torch.abs, torch.randn(9), hazards=False)"]
+    ("start", "has_variables"),
+    [
+        ("discovery.activate('cpu', 'cpu')", False),
+        ("opbench.check(abs, torch.abs, torch.randn(9), hazards=False)", False),
+        ("", True),
+    ],
 )
-def test_a_new_worker_or_caller_on_the_cpu_reuses_temporaries_as_an_old_one_does(start):
+def test_a_worker_a_caller_and_a_program_with_the_manuals_variables_all_reuse_temporaries(start, has_variables):
     script = f"""if True:
-        import opbench, resource, torch
-        from opbench.worker.devices import discovery
+        import ctypes, opbench, resource
+        {"import torch; from opbench.worker.devices import discovery" if start else ""}
         {start}
-        torch.ones(2**22)
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        torch.ones(2**21)
+        ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)  # PR_SET_THP_DISABLE, so that each page is a fault.
+        for _ in range(2):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            [b"1" * 2**24 for _ in range(8)]  # More than glibc would keep of its own accord.
         print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
     """
-    assert int(subprocess.check_output([sys.executable, "-c", script])) < 100  # Of its 2,048 pages.
+    advised = re.findall(r"(MALLOC_\w+)=(\d+)", (ROOT / "docs/explanation/measuring.md").read_text())
+    variables = os.environ | dict(advised if has_variables else ())
+    assert int(subprocess.check_output([sys.executable, "-c", script], env=variables)) < 100  # Of 32,768 pages.
 
 
 def test_the_flush_reads_more_than_the_cache_holds():

@@ -72,16 +72,23 @@ def test_a_winner_that_is_wrong_on_other_inputs_of_a_case_that_it_lost_gives_way
     assert [best.config(n=n) for n in (8, 16)] == [{"FAULTY": False}] * 2
 
 
-@pytest.mark.parametrize("disturbed", ["brief", "final"])
-def test_on_a_cpu_one_disturbed_look_costs_the_fastest_nothing(disturbed, monkeypatch):
+@pytest.mark.parametrize(
+    ("looks", "winner"),
+    [((220, 125), 1), ((125, 220, 125), 1), ((125, 220, 220), 2)],
+    ids=["a disturbed brief look", "a disturbed final", "a lucky brief look"],
+)
+def test_on_a_cpu_no_single_look_decides_against_the_others(looks, winner, monkeypatch):
+    waiting = iter(looks)
+
     def execute(jobs, **options):
-        is_slowed = (jobs[0].settings.repeat == 5) == (disturbed == "brief")
-        times = {1: 220 if is_slowed else 125, 2: 170, None: 1}
+        times = {1: next(waiting, looks[-1]), 2: 170, None: 1}
         rows = opbench.execute(jobs, **options)
         return [evolve(row, timing=timing(times[row.config.get("num_warps")])) for row in rows]
 
     monkeypatch.setattr("opbench.engine.tuning.execute", execute)
-    assert tune(sine, torch.sin, sweep={"n": 8}, space={"num_warps": [1, 2]}).config() == {"num_warps": 1}
+    best = tune(sine, torch.sin, sweep={"n": 8}, space={"num_warps": [1, 2]})
+    assert best.config() == {"num_warps": winner}
+    assert [row.time_us for row in best.trials] == [min(looks[1:]), 170]
 
 
 def test_a_configuration_that_raises_is_out_only_there():

@@ -7,7 +7,6 @@ The winner gets the full check with hazards, and if it fails that, the next one 
 import contextlib
 import hashlib
 import json
-import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,7 +36,7 @@ _NEAR_THE_FASTEST = 1.15
 """Several times what the median of five samples scatters by."""
 _NEAR_ON_A_HOST = 2
 """Other programs may take a CPU's caches for a while, which slows some configurations far more than others."""
-_BRIEF_HANDICAP = 1.05
+_CLEARLY_SLOWER = 1.05
 _MOST_FINALISTS = 6
 _FAILED_WINNERS = 2
 """After so many the fault is likely the kernel's, and the remaining configurations are checked side by side."""
@@ -120,7 +119,7 @@ class _Race:
 
     def __init__(self, jobs: Sequence[Job], contests: list[_Contest], executor: str | None) -> None:
         self._jobs, self._contests, self._executor = jobs, contests, executor
-        self._trials: list[Result] = []
+        self._trials: dict[Hashable, Result] = {}
         self._wrong: dict[Hashable, Result] = {}
         self._checked: dict[Hashable, Result] = {}
 
@@ -139,7 +138,7 @@ class _Race:
             jobs = [evolve(job, config=chosen.get(job_key(job)) or job.config) for job in self._jobs]
             self._check_fully(jobs)
             if not self._open():
-                return Tuning(jobs, [self._checked[job_key(job)] for job in jobs], self._trials)
+                return Tuning(jobs, [self._checked[job_key(job)] for job in jobs], list(self._trials.values()))
             failed_rounds += 1
 
     def _open(self) -> list[_Contest]:
@@ -172,7 +171,12 @@ class _Race:
             factor = _NEAR_ON_A_HOST if is_on_host(contest.job) else _NEAR_THE_FASTEST
             near = [each for each in left if times[hashable(each)] <= factor * times[hashable(left[0])]]
             entries += [(contest, config) for config in near if len(near) > 1]
-        finals = sorted(self._run(entries, screening=True, hazards=False), key=lambda pair: _final_us(*pair))
+        finals = self._run(entries, screening=True, hazards=False)
+        disturbed = {contest for contest in contests if _looks_disturbed(contest, finals)}
+        finals += self._run([each for each in entries if each[0] in disturbed], screening=True, hazards=False)
+        finals.sort(key=lambda pair: pair[1].time_us or 0)
+        for contest, row in reversed(finals):  # Of two finals, the faster counts.
+            self._keep_trial(contest, row)
         for contest in contests:
             left = self._left(contest)
             fastest = (row.config for own, row in finals if own is contest and row.config in left)
@@ -202,7 +206,7 @@ class _Race:
         job = contest.job
         problem = f"none of {len(contest.space)} configurations of {job.op} is right for {format_case(job.case)}"
         error = NoWinner(f"{problem} {job.mode}\n{describe_failures(rows)}")
-        error.rows = self._trials
+        error.rows = list(self._trials.values())
         raise error
 
     def _check_fully(self, jobs: Sequence[Job]) -> None:
@@ -213,7 +217,7 @@ class _Race:
         for contest in self._contests:
             row = self._checked[job_key(evolve(contest.job, config=contest.choice or {}))]
             if not self._passes(contest, row):
-                self._trials.append(row)
+                self._keep_trial(contest, row)
                 contest.choice = None
 
     def _run(
@@ -234,9 +238,16 @@ class _Race:
         while 0 < len(waiting) < before:  # Each configuration holds its results, so the later ones may lack memory.
             by_key |= {job_key(row): row for row in execute(waiting, executor=self._executor)}
             waiting, before = [job for job in waiting if by_key[job_key(job)].status == "oom"], len(waiting)
-        self._trials += by_key.values()
         pairs = [(contest, by_key[job_key(job)]) for (contest, _), job in zip(entries, jobs, strict=True)]
+        for contest, row in pairs:
+            self._keep_trial(contest, row)
         return [(contest, row) for contest, row in pairs if self._passes(contest, row)]
+
+    def _keep_trial(self, contest: _Contest, row: Result) -> None:
+        """A configuration has one row for a case: its first failure, else its latest time."""
+        key = contest, hashable(row.config)
+        if self._trials.setdefault(key, row).correct and (row.time_us or not row.correct):
+            self._trials[key] = row
 
     def _passes(self, contest: _Contest, row: Result) -> bool:
         """Whether the row is correct. If not, its configuration is out: of this case if it refused, else of all."""
@@ -253,11 +264,11 @@ class _Race:
         return False
 
 
-def _final_us(contest: _Contest, row: Result) -> float:
-    """On a host either look may have been disturbed, so the brief one counts where it was clearly better."""
-    assert contest.times is not None
-    brief_us = _BRIEF_HANDICAP * contest.times[hashable(row.config)] if is_on_host(row) else math.inf
-    return min(row.time_us or 0, brief_us)
+def _looks_disturbed(contest: _Contest, finals: Sequence[tuple[_Contest, Result]]) -> bool:
+    """Whether on a host some finalist's brief time clearly beat the time that would now win."""
+    rows = sorted((row for own, row in finals if own is contest), key=lambda row: row.time_us or 0)
+    brief_us = ((contest.times or {})[hashable(row.config)] for row in rows[1:])
+    return is_on_host(contest.job) and any(_CLEARLY_SLOWER * each < (rows[0].time_us or 0) for each in brief_us)
 
 
 def _key(job: Job, config: Config) -> Hashable:

@@ -25,7 +25,7 @@ class Tuned(Results):
 
     Args:
         rows: Those rows.
-        trials: The rows of all configurations, from the earlier rounds. There are none if every choice was stored.
+        trials: Each configuration's row for each case. There are none if every choice was stored.
     """
 
     def __init__(self, rows: Iterable[Result], trials: Iterable[Result] = ()) -> None:

@@ -2,11 +2,12 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -18,8 +19,8 @@ from opbench.model.device import Device, Telemetry
 from opbench.model.settings import SCOPES
 
 _ASSUMED_CACHE_BYTES = 128 * 2**20
-_LARGEST_REUSED_BYTES = 2**25 - 2**16
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -4, -6
+_LARGEST_REUSED_BYTES, _MOST_KEPT_BYTES = 2**25, 2**30
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -3, -4, -6
 _FILL_WITH_ONES = 0x100
 """glibc fills new memory with the complement of the low byte, and takes 0 to mean off."""
 _OWN_TUNING = re.compile(r"(MALLOC_|glibc\.malloc\.)(trim_threshold|top_pad|mmap_threshold|mmap_max)_?=", re.IGNORECASE)
@@ -54,8 +55,7 @@ class Cpu(Platform):
 
         Else chance in the heap's layout decides how many pages a step must fault in again, and so its time.
         """
-        if not any(_OWN_TUNING.search(f"{name}={value}") for name, value in os.environ.items()):
-            self._keeps_memory = bool(_glibc("mallopt", _M_MMAP_MAX, 0) and _glibc("mallopt", _M_TRIM_THRESHOLD, -1))
+        self._keeps_memory = _tune_glibc({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
 
     def release_memory(self) -> None:
         if self._keeps_memory:
@@ -87,9 +87,17 @@ class Cpu(Platform):
         return wait
 
 
+@functools.cache  # A second call would undo `keep_memory`.
 def reuse_temporaries() -> None:
-    """glibc reuses blocks up to the largest yet freed, and maps others afresh. A time must not depend on that past."""
-    bytes(_LARGEST_REUSED_BYTES)
+    """Fixes which freed blocks glibc keeps. Left to itself it goes by the heap's past, and so would a call's time."""
+    _tune_glibc({_M_MMAP_THRESHOLD: _LARGEST_REUSED_BYTES, _M_TRIM_THRESHOLD: _MOST_KEPT_BYTES})
+
+
+def _tune_glibc(parameters: Mapping[int, int]) -> bool:
+    """Sets the allocator's parameters unless its user did, and says whether they hold."""
+    if any(_OWN_TUNING.search(f"{name}={value}") for name, value in os.environ.items()):
+        return False
+    return all(_glibc("mallopt", *each) for each in parameters.items())
 
 
 def _glibc(function: str, *arguments: int) -> int:
