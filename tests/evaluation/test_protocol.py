@@ -52,7 +52,7 @@ def test_failures_are_shown_beside_a_pass_and_hazards_are_counted(grade, write, 
     outcome = grade()
     lines = [line.split() for line in outcome.stdout.splitlines()]
     counts = lines[lines.index(["Candidates"]) + 1 :]
-    assert " ".join(counts[0]) == "run candidates passed error mismatch of the failed, right but for a hazard"
+    assert " ".join(counts[0]) == "run candidates passed error mismatch failed on a hazard alone"
     assert counts[1][-5:] == ["4", "1", "1", "2", "1"]
     assert ["round_1/toy__square.py", "mismatch", "gapped"] in [line[:3] for line in lines]
     assert "| 4 | 1 | 1 | 2 | 1 |" in (tmp_path / "run/scores.md").read_text()

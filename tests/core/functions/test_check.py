@@ -9,7 +9,9 @@ from torch.nn import functional
 
 import opbench
 from opbench import BadInput, CheckFailed, Work
+from opbench.functions.results import require_correct
 from opbench.testing import check_kernel
+from support.results import row as made_up_row
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -100,6 +102,14 @@ def test_hazards_change_the_sizes_of_a_sweep_unless_they_are_declared_limits():
         untimed(whole_tiles, silu, inputs=rows_of, sweep={"n": 8}, hazards=True)
     [_, row] = untimed(whole_tiles, silu, X[:0].new_ones(8, 4), hazards=True, limits={"size": "tiles of 8"})
     assert row.limits == {"size": "declared: tiles of 8"}
+
+
+@pytest.mark.parametrize(
+    ("hazard", "advised"), [("ragged", "raise for them"), ("held_result", "no caller uses it"), ("repeated", "wrong$")]
+)
+def test_a_limit_is_advised_only_as_far_as_the_kernel_could_keep_to_it(hazard, advised):
+    with pytest.raises(CheckFailed, match=advised):
+        require_correct([made_up_row(backend="kernel", status="mismatch", reason="wrong", hazard=hazard)])
 
 
 def structured(n):

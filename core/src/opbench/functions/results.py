@@ -7,6 +7,7 @@ from typing import overload
 
 from opbench.errors import BadInput
 from opbench.model.functions import FRESH_WEIGHTS, KERNEL
+from opbench.model.hazards import HAZARDS
 from opbench.model.parameters import format_case
 from opbench.model.result import Result
 from opbench.reports.naming import describe_failures
@@ -80,8 +81,10 @@ def require_correct(rows: Sequence[Result]) -> None:
 
 def advice(row: Result) -> list[str]:
     """What to do about a failed row, if anything can be said."""
-    if row.hazard == "smaller":  # An ordinary call, so no limit is to be suggested.
+    if row.hazard in ("smaller", "repeated"):  # Ordinary calls, so no limit is to be suggested.
         return []
+    if row.hazard in HAZARDS and HAZARDS[row.hazard].kind in ("ownership", "stream"):  # It cannot see these coming.
+        return [f"  If no caller uses it that way, pass limits={{{row.hazard!r}: 'why'}}."]
     if row.hazard:
         return [f"  If it need not take such inputs, raise for them, or pass limits={{{row.hazard!r}: 'why'}}."]
     if row.reason_code == "changed_argument":

@@ -95,7 +95,7 @@ def _tables(runs: Sequence[Scores], medium: str, *, each_operator: bool) -> Iter
         tables.append(Table(header, rows, title=f"Operators: {name}"))
     for name, run in named if medium == "markdown" or len(runs) == 1 else ():
         most = _MOST_ON_A_TERMINAL if medium == "terminal" else None
-        tables += [_passes(name, run, most), _failures(name, run, longest_reason, most)]
+        tables += [_passes(name, run, most), _failures(name, run, most)]
     return (table for table in tables if table.rows)
 
 
@@ -154,7 +154,7 @@ def _candidates(named: Sequence[tuple[str, Scores]]) -> Table:
         ]
         for (name, run), count in zip(named, counts, strict=True)
     ]
-    return Table(["run", "candidates", *statuses, "of the failed, right but for a hazard"], rows, title="Candidates")
+    return Table(["run", "candidates", *statuses, "failed on a hazard alone"], rows, title="Candidates")
 
 
 def _passes(name: str, run: Scores, most: int | None) -> Table:
@@ -168,10 +168,11 @@ def _passes(name: str, run: Scores, most: int | None) -> Table:
     return Table(["op", "file", "speedup", "with launch"], rows[:most], title=title)
 
 
-def _failures(name: str, run: Scores, longest_reason: int, most: int | None) -> Table:
+def _failures(name: str, run: Scores, most: int | None) -> Table:
+    """People read this one for its reasons, so a terminal gets as much of each as a page."""
     failed = [verdict for op in run.operators for verdict in op.candidates if not verdict.passed]
     rows = [
-        [verdict.file, verdict.status, verdict.hazard or "", _reason(verdict, longest_reason)]
+        [verdict.file, verdict.status, verdict.hazard or "", _reason(verdict, _LONGEST_REASON["markdown"])]
         for verdict in failed[:most]
     ]
     title = f"Candidates that did not pass{_part(len(rows), len(failed))}: {name}"
