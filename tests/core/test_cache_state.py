@@ -1,11 +1,5 @@
 """A result is called cold only if more than the cache holds was read since the last call."""
 
-import os
-import platform as platform_module
-import re
-import subprocess
-import sys
-
 import pytest
 import torch
 from attrs import evolve
@@ -19,38 +13,12 @@ from opbench.worker.timing import calibration
 from opbench.worker.timing.bench import measure
 from opbench_cuda.cache import LINE_BYTES, SECTOR_BYTES, Flush
 from opbench_cuda.driver import Driver
-from support.manual import ROOT
 
 
 def with_cache(cache_bytes):
     platform = Cpu()
     platform.activate(evolve(platform.detect()[0], cache_bytes=cache_bytes))
     return platform
-
-
-@pytest.mark.skipif(platform_module.libc_ver()[0] != "glibc", reason="it is about glibc's allocator")
-@pytest.mark.parametrize(
-    ("start", "has_variables"),
-    [
-        ("discovery.activate('cpu', 'cpu')", False),
-        ("opbench.check(abs, torch.abs, torch.randn(9), hazards=False)", False),
-        ("", True),
-    ],
-)
-def test_a_worker_a_caller_and_a_program_with_the_manuals_variables_all_reuse_temporaries(start, has_variables):
-    script = f"""if True:
-        import ctypes, opbench, resource
-        {"import torch; from opbench.worker.devices import discovery" if start else ""}
-        {start}
-        ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)  # PR_SET_THP_DISABLE, so that each page is a fault.
-        for _ in range(2):
-            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-            [b"1" * 2**24 for _ in range(8)]  # More than glibc would keep of its own accord.
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
-    """
-    advised = re.findall(r"(MALLOC_\w+)=(\d+)", (ROOT / "docs/explanation/measuring.md").read_text())
-    variables = os.environ | dict(advised if has_variables else ())
-    assert int(subprocess.check_output([sys.executable, "-c", script], env=variables)) < 100  # Of 32,768 pages.
 
 
 def test_the_flush_reads_more_than_the_cache_holds():

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from opbench.sdk import Account, ModelStep, Swap, step_tables
-from opbench.worker.devices import cpu
+from opbench.worker.devices import heap
 from opbench_models import memory
 
 PROGRAM = """
@@ -73,21 +73,35 @@ def test_the_gain_that_holds_in_any_process_leads(saved_us, here):
     assert f"1.10× or more{here}" in table.rows[0]
 
 
+@pytest.fixture
+def glibc_calls(monkeypatch):
+    calls = []
+    monkeypatch.setattr(heap, "_glibc", lambda *call: calls.append(call) or 1)
+    monkeypatch.setattr(heap, "_reused", None)
+    return calls
+
+
 @pytest.mark.parametrize(
     ("name", "value", "is_left_alone"),
     [
         ("MALLOC_TRIM_THRESHOLD_", "131072", True),
         ("GLIBC_TUNABLES", "glibc.malloc.check=0:glibc.malloc.mmap_max=9", True),
         ("MALLOC_ARENA_MAX", "2", False),
+        ("MALLOC_TRIM_THRESHOLD_", "1073741824", False),
     ],
 )
-def test_an_allocator_that_the_user_tuned_is_left_alone(monkeypatch, name, value, is_left_alone):
-    calls, host = [], cpu.Cpu()
-    monkeypatch.setattr(cpu, "_glibc", lambda *call: calls.append(call) or 1)
+def test_an_allocator_that_the_user_tuned_is_left_alone(monkeypatch, glibc_calls, name, value, is_left_alone):
     monkeypatch.setenv(name, value)
-    host.keep_memory()
-    host.release_memory()
-    assert (not calls) == is_left_alone
+    heap.keep_memory()
+    heap.release_memory()
+    assert (not glibc_calls) == is_left_alone
+
+
+def test_a_check_after_apply_leaves_the_memory_kept(glibc_calls):
+    heap.keep_memory()
+    kept = list(glibc_calls)
+    heap.reuse_temporaries()
+    assert glibc_calls == kept
 
 
 def test_a_step_that_was_spared_its_faults_by_chance_is_not_the_usual_one(monkeypatch):

@@ -74,7 +74,7 @@ def test_a_winner_that_is_wrong_on_other_inputs_of_a_case_that_it_lost_gives_way
 
 @pytest.mark.parametrize(
     ("looks", "winner"),
-    [((220, 125), 1), ((125, 220, 125), 1), ((125, 220, 220), 2)],
+    [((220, 125), 1), ((125, 220, 125), 1), ((125, 180, 220), 2)],
     ids=["a disturbed brief look", "a disturbed final", "a lucky brief look"],
 )
 def test_on_a_cpu_no_single_look_decides_against_the_others(looks, winner, monkeypatch):

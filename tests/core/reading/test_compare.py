@@ -145,8 +145,10 @@ def test_rounds_that_scatter_too_much_get_a_threshold_that_they_can_decide(compa
     [
         ((83, 88, 100, 115, 121), (83, 88, 101, 115, 121), "--threshold 99%"),
         ((90, 95, 100, 105, 110), (125, 138, 150, 165, 180), "more rounds"),
+        ((70, 75, 100, 130, 140), (70, 75, 101, 130, 140), "correctness alone"),
+        (8 * (70, 75, 100, 130, 140), 8 * (77, 83, 110, 143, 154), "correctness alone"),
     ],
-    ids=["scatter alone", "a likely regression"],
+    ids=["scatter alone", "a likely regression", "scatter past any threshold", "the most rounds"],
 )
 def test_a_very_unsteady_cpu_is_advised_more_rounds_only_where_they_can_decide(compare, before, after, advice):
     outcome = compare([of_rounds(*before, platform="cpu")], [of_rounds(*after, platform="cpu")])

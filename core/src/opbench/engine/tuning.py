@@ -50,7 +50,7 @@ class NoWinner(OpbenchError):
 
 
 class Tuning(NamedTuple):
-    """The jobs with their chosen configurations, their rows from the full check, and the rows of the earlier rounds."""
+    """The jobs with their chosen configurations, their rows from the full check, and a row for each one tried."""
 
     jobs: list[Job]
     rows: list[Result]
@@ -173,7 +173,8 @@ class _Race:
             entries += [(contest, config) for config in near if len(near) > 1]
         finals = self._run(entries, screening=True, hazards=False)
         disturbed = {contest for contest in contests if _looks_disturbed(contest, finals)}
-        finals += self._run([each for each in entries if each[0] in disturbed], screening=True, hazards=False)
+        again = [(contest, row.config) for contest, row in finals if contest in disturbed]
+        finals += self._run(again, screening=True, hazards=False)
         finals.sort(key=lambda pair: pair[1].time_us or 0)
         for contest, row in reversed(finals):  # Of two finals, the faster counts.
             self._keep_trial(contest, row)

@@ -25,7 +25,7 @@ from opbench.processes.child import start_server
 from opbench.sweep.points import Points
 from opbench.worker.catalogue import device_catalogue
 from opbench.worker.check import tensors
-from opbench.worker.devices.cpu import reuse_temporaries
+from opbench.worker.devices.heap import reuse_temporaries
 from opbench.worker.devices.triton_interpreter import interpreting_triton
 from opbench.worker.functions import payload
 from opbench.worker.functions.bundle import Bundle

@@ -144,6 +144,11 @@ def _advice(
             f"These times scatter too much for the threshold, and suit --threshold {math.ceil(100 * needed)}%, "
             "which lets a regression of that size pass. A finer one needs a steadier device."
         )
+    if all(_gains_nothing_from_rounds(finding) and not _may_prove_worse(finding, metric) for finding in open_):
+        return (
+            "These times scatter too much to gate on, with any number of rounds. Use a steadier device, or gate on "
+            "correctness alone: measure with check_only=true, and compare with --known-failures."
+        )
     return (
         f"To get an answer, measure on an idle device with more rounds: {repeat(min(rounds, _MOST_ROUNDS_ADVISED))}. "
         "If the interval stays wide, make the baseline anew with as many. "
@@ -162,6 +167,13 @@ def _rounds_needed(finding: Finding) -> int:
 def _gains_nothing_from_rounds(finding: Finding) -> bool:
     rows = (finding.baseline, finding.current)
     return all(row and row.timing and is_on_host(row) and len(row.timing.round_medians_us) >= CI_ROUNDS for row in rows)
+
+
+def _may_prove_worse(finding: Finding, metric: GatedMetric) -> bool:
+    """Whether it looks like a regression, and has not had the most rounds yet."""
+    rounds = len(finding.row.timing.round_medians_us) if finding.row.timing else 0
+    ratio = finding.ratio or 1
+    return rounds < _MOST_ROUNDS_ADVISED and metric.worst_loss(ratio, ratio) > finding.threshold
 
 
 def _threshold_needed(finding: Finding, metric: GatedMetric) -> float:

@@ -11,7 +11,7 @@ from opbench.model.result import Timing
 from opbench.model.settings import Settings
 from opbench.sweep.devices import choose_devices
 from opbench.worker.catalogue import device_catalogue
-from opbench.worker.devices import discovery
+from opbench.worker.devices import discovery, heap
 from opbench.worker.devices.cpu import Cpu
 from opbench.worker.timing.sampler import Series, sample_together
 
@@ -27,7 +27,7 @@ def platform_of(device: torch.device) -> Platform:
     chosen = choose_devices(device_catalogue(), [str(device)])[0][0]
     platform = discovery.activate(chosen.platform, chosen.id)
     if isinstance(platform, Cpu):
-        platform.keep_memory()
+        heap.keep_memory()
     return platform
 
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from statistics import median
 
@@ -18,6 +18,7 @@ from opbench.model.settings import Settings
 from opbench.processes.tools import gc_paused
 from opbench.stats import estimates
 from opbench.stats.summary import PRECISION, sample_flags, with_host_time, with_samples
+from opbench.worker.devices.heap import OwnRoom
 
 _WARMUP_CALLS = 5
 _WARMUP_SECONDS = 0.01
@@ -58,7 +59,10 @@ class Series:
         rests: bool = True,
     ) -> None:
         assert settings.scope is not None
-        self._platform, self._settings, self._call, self._turn = platform, settings, call, turn
+        self._platform, self._settings, self._call, self._given_turn = platform, settings, call, turn
+        self._room: Callable[[], AbstractContextManager[object]] = (
+            contextlib.nullcontext if platform.asynchronous else OwnRoom()
+        )
         self._reset, self._check = reset or (lambda: None), check
         self._rests = rests and not settings.sustain
         # A timer may have a quicker way with calls that need the flush alone.
@@ -177,6 +181,11 @@ class Series:
         timing = with_samples(timing, [self._times()])
         flags = (*sample_flags(timing), *(flag for flag, on in conditions.items() if on))
         return with_host_time(evolve(timing, flags=flags), host_us)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._given_turn(), self._room():
+            yield
 
     def _typical_launches(self) -> tuple[Launch, ...]:
         middle, detailed = median(self._times()), (sample for sample in self._samples if sample.launches)
