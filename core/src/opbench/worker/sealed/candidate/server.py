@@ -23,7 +23,7 @@ from opbench.processes.channel import Channel
 from opbench.worker import result_shapes
 from opbench.worker.check.bound_call import BoundCall, configured, own_gradient
 from opbench.worker.check.tensors import tensors
-from opbench.worker.devices import discovery, torch_compile, torch_flags
+from opbench.worker.devices import discovery, heap, torch_compile, torch_flags
 from opbench.worker.hazards.conditions import TAKE_GIGABYTES, Condition
 from opbench.worker.job.failures import DeviceFault, failure_of
 from opbench.worker.job.untimed_calls import UntimedCalls
@@ -173,7 +173,8 @@ class Server:
                 self.make_room()
             return report
         unpack = functools.partial(self._unpacker.unpack, move=move, shift=large and is_flat)
-        report = self._call(unpack, layout, kind, condition, idle_bytes)
+        with self._room() if kind in ("plain", "wall", "timed") and not condition else contextlib.nullcontext():
+            report = self._call(unpack, layout, kind, condition, idle_bytes)
         if large and kind == "traced":
             platform.release_memory()  # The trace made copies.
         return report
@@ -260,7 +261,7 @@ class Server:
         return int(getattr(self._platform.module, "memory_reserved", int)())
 
     def _forget_job(self) -> None:
-        self._unpacker = Unpacker(self._platform.torch_device)
+        self._unpacker, self._room = Unpacker(self._platform.torch_device), heap.OwnRoom()
         self._untimed = UntimedCalls(self._platform, self._enter_measuring_memory)
         self._unsent = self._function = self._implementation = self._peak_memory = None
 
