@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import platform
 import select
 from pathlib import Path
 
@@ -14,6 +15,7 @@ HERE = Path(__file__).parent
 QUICK = {"sealed": True, "repeat": 2, "cache": "warm", "peak_flops": 100, "peak_bw": 4000}
 BACKENDS = """
     import os
+    import psutil
     import torch
     from opbench import Implementation, hookimpl
 
@@ -27,6 +29,18 @@ BACKENDS = """
         case.record("pid", os.getpid())
         return lambda x, y: torch.addcmul(x, x, y)
 
+    def roomy(case):
+        [bytes(2**24) for _ in range(12)]
+        mapped = []
+
+        def blend(x, y):
+            before, block = psutil.Process().memory_info().vms, bytes(40 * 2**20)
+            mapped.append(psutil.Process().memory_info().vms - before >= len(block))
+            case.record("mapped", sum(mapped))
+            return x * y + x
+
+        return blend
+
     def crashing(case):
         return lambda x, y: os._exit(7) if case["n"] == 8 else x * y + x
 
@@ -34,6 +48,7 @@ BACKENDS = """
     def opbench_implementations():
         yield Implementation(op="blend", backend="nosy", build=nosy)
         yield Implementation(op="blend", backend="wrong_gradient", build=lambda _: WrongGradient.apply_by_name)
+        yield Implementation(op="blend", backend="roomy", build=roomy)
         yield Implementation(op="blend", backend="prepared", build=nosy, prepare=dict)
         yield Implementation(op="blend", backend="crashing", build=crashing)
         yield Implementation(op="blend", backend="file", candidate="a.py", build=crashing)
@@ -74,6 +89,12 @@ def test_a_cell_has_no_seed_and_an_empty_folder_and_serves_one_backend(run):
         "unsupported",
         "sealed jobs allow no untimed `prepare`, which this backend has",
     )
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's allocator")
+def test_what_a_process_freed_earlier_spares_its_timed_calls_no_page_faults(run):
+    [row] = run("blend", {"hazards": False, "repeat": 8}, backend="roomy")
+    assert row.extra["mapped"] >= 8
 
 
 def test_a_mismatch_names_the_seed_that_repeats_it(run):
