@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import psutil
-import torch
 
 _LARGE_BYTES, _MOST_KEPT_BYTES = 2**25, 2**30
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -3, -4, -6
@@ -61,21 +60,36 @@ class OwnRoom:
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
-        others = _take_room()[self._blocks :]
-        yield
-        self._blocks = len(_take_room())
-        del others
+        if _reused != "small":
+            yield
+            return
+        with _room_taken(leaving=self._blocks):
+            mapped = _mapped_bytes()
+            yield
+            if _mapped_bytes() - mapped > _LARGE_BYTES // 2:
+                with _room_taken() as blocks:
+                    self._blocks = blocks
 
 
-def _take_room() -> list[torch.UntypedStorage]:
-    """As many large blocks as fit in what the process has mapped already."""
-    blocks: list[torch.UntypedStorage] = []
-    if _reused == "small":
-        process = psutil.Process()
-        mapped = process.memory_info().vms
-        while process.memory_info().vms == mapped:
-            blocks.append(torch.UntypedStorage(_LARGE_BYTES, device="cpu"))
-    return blocks[:-1]
+@contextlib.contextmanager
+def _room_taken(leaving: int = 0) -> Iterator[int]:
+    """Holds the large blocks that fit in what the process has mapped already, and says how many there are."""
+    libc = ctypes.CDLL(None)  # torch's allocator would show them to a profiler.
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    blocks, limit = [], _mapped_bytes() + _LARGE_BYTES // 2
+    while (block := libc.malloc(_LARGE_BYTES)) and _mapped_bytes() < limit:
+        blocks.append(block)
+    for each in (block, *blocks[:leaving]):
+        libc.free(each)
+    try:
+        yield len(blocks)
+    finally:
+        for each in blocks[leaving:]:
+            libc.free(each)
+
+
+def _mapped_bytes() -> int:
+    return int(psutil.Process().memory_info().vms)
 
 
 def _tune(parameters: Mapping[int, int]) -> bool:
