@@ -1,5 +1,6 @@
 """The time of a call in a plain loop, on a device whose queue and clock are simulated."""
 
+import contextlib
 import io
 import itertools
 from types import SimpleNamespace
@@ -11,7 +12,9 @@ from attrs import evolve
 import opbench
 from opbench import Implementation, Op, Sample, Timer
 from opbench.worker.devices import discovery
+from opbench.worker.sealed.judge.time_audit import SealedSeries
 from opbench.worker.timing import eager_loop
+from opbench.worker.timing.sampler import sample_together
 from support.results import row, timing, write_run
 from support.running import run_here
 
@@ -65,6 +68,20 @@ def test_the_eager_time_is_the_longer_of_launch_and_kernel(queue, host_us, kerne
     measured = run_here(TWICE, {"mine": mine})["mine"].timing
     assert (measured.host_us, measured.eager_us) == pytest.approx((host_us, max(host_us, kernel_us)))
     assert ("host_bound" in measured.flags) == (host_us > kernel_us)
+
+
+def test_the_lone_calls_of_a_sealed_job_do_not_make_a_row_host_bound(queue):
+    state = SimpleNamespace(
+        context=SimpleNamespace(platform=discovery.activate("cpu", "cpu")),
+        job=SimpleNamespace(settings=opbench.Settings(scope="kernel_only", cache="warm", repeat=3)),
+        attempt=contextlib.nullcontext,
+        has_failed=lambda: False,
+    )
+    report = SimpleNamespace(sample=Sample(50, ("kernel",)), host_us=140, forward_us=0)
+    series = SealedSeries(state, lambda _: SimpleNamespace(report=report, outside_us=900), None)
+    sample_together([series], state.job.settings)
+    measured = series.timing()
+    assert (measured.median_us, measured.host_us, "host_bound" in measured.flags) == (50, 140, False)
 
 
 def test_the_hand_over_to_autograd_does_not_make_a_row_host_bound(queue):

@@ -82,6 +82,11 @@ class SealedSeries(Series):
                 if number >= max(fixed, _FEWEST_WALL_CALLS) and time.perf_counter() - started > _WALL_SECONDS:
                     break
 
+    def timing(self) -> Timing | None:
+        """A lone call after an exchange launches many times slower than a loop's, so it cannot show `host_bound`."""
+        timing = super().timing()
+        return timing and evolve(timing, flags=tuple(flag for flag in timing.flags if flag != "host_bound"))
+
     def wall_us(self) -> float:
         """A call's time from an idle device to an idle device, by the host's clock."""
         calls = self._calls["wall" if self._platform.asynchronous else "timed"]
