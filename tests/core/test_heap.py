@@ -28,10 +28,10 @@ from opbench.worker.timing.sampler import Series, sample_together
 
 cpu, small, large = discovery.activate("cpu", "cpu"), [], []
 share_faulted(12, 16)
-settings = Settings(scope="kernel_only", cache="warm", warmup=1, repeat=3)
+settings = Settings(scope="kernel_only", cache="warm", warmup=1, repeat=4)
 calls = (lambda: small.append(share_faulted(8, 16)), lambda: large.append(share_faulted(1, 40)))
 sample_together([Series(cpu, settings, call) for call in calls], settings)
-print(*small[1:], *large[1:])
+print(*small[-3:], *large[-3:])  # In the first turn after warming up, the heap may still grow by one block.
 """
 
 
