@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import textwrap
@@ -9,16 +10,22 @@ from hypothesis import settings
 
 import opbench
 from opbench.cli.main import main
+from opbench.processes import child
 
 os.environ["OPBENCH_LOCKS"] = "off"  # Tests in parallel would otherwise queue for the CPU.
 os.environ["OPBENCH_STANDBY_SECONDS"] = "0"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+child._server._preloaded += ("support.fork_server:preload",)
 
 
 @functools.cache
 def has_gpu():
     return any(device.platform == "nvidia" for device in opbench.catalogue().devices)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk all the libraries that the tests import.
 
 
 def pytest_runtest_setup(item):
