@@ -3,9 +3,10 @@ import io
 import json
 
 import pytest
+from attrs import evolve
 
 import opbench
-from support.results import row, write_run
+from support.results import row, timing, write_run
 
 LATER = "2027-02-01T00:00:00Z"
 
@@ -54,6 +55,14 @@ def test_a_saving_within_noise_is_shown_as_a_tie(cli, tmp_path):
     )
     assert [tied.backend for tied in opbench.merge(tmp_path).savings[0].tied] == ["torch"]
     assert "tied with" in cli("report", "run", "--no-html").stdout
+
+
+@pytest.mark.parametrize(("sealed", "saved_us"), [(False, 0), (True, 50)])
+def test_a_saving_counts_the_launch_unless_calls_were_made_singly(tmp_path, sealed, saved_us):
+    settings = {"calls": 1, "sealed": sealed}
+    timed = {"torch": evolve(timing(100), host_us=140), "quick": evolve(timing(50), host_us=140)}
+    write_run(tmp_path / "run", [row(backend=name, timing=each, settings=settings) for name, each in timed.items()])
+    assert opbench.merge(tmp_path).savings[0].saved_us == saved_us
 
 
 def test_a_filter_is_stated_and_changes_no_rank(cli, tmp_path):

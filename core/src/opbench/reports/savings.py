@@ -112,5 +112,6 @@ def _total(called: Sequence[tuple[Result, int]]) -> _Total:
 def _with_launch(row: Result) -> list[float]:
     """A call's time and its bounds in eager code, which is never quicker than the host can launch it."""
     timing = row.timing
-    launching = (timing.eager_us or timing.host_us or 0) if timing else 0
+    # A sealed row's calls are made singly, and so launch many times slower than a model's.
+    launching = (timing.eager_us or timing.host_us or 0) if timing and not row.settings.sealed else 0
     return [max(time, launching) for time in (row.time_us or 0, *time_bounds(row))]

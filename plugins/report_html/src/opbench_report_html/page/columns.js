@@ -2,7 +2,7 @@
 
 const HINTS = new Map([
   ["time", "The median time of a call, in the row's scope"],
-  ["launch", "The host's time to launch a call"],
+  ["launch", "The host's time to launch a call. A sealed row's is higher than a loop's"],
   ["eager", "The time of a call in a plain loop, where launching and the device's work overlap"],
 ]);
 
