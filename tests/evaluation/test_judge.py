@@ -11,16 +11,22 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import landlockpy
 import pytest
+from attrs import evolve
 
 import opbench
 from opbench import BadInput, OpbenchError, Unsupported
 from opbench_evaluation import Judge, QueueFull
+from opbench_evaluation.feedback import success_text
 from opbench_evaluation.judging.backlog import Backlog
+from opbench_evaluation.records import HELD_OUT
 from support.evaluation import HALVE, OPS, QUICK, SQUARE, SQUARE_OF_64, WRONG_SQUARE, names_held_out_size, says
+from support.results import row, timing
 
 KEYS = {"repeat": 2, "cache": "warm", "peak_flops": 100, "peak_bw": 4000}
 FAULTY_MACHINE = """
@@ -97,6 +103,18 @@ def test_each_source_gets_its_own_verdict_and_feedback(judge):
     assert "(kernel.py, line 2)" in verdicts["syntax"].feedback
     assert names_held_out_size(verdicts["shown only"].reason)
     assert not [each for each in verdicts.values() if names_held_out_size(each.feedback) or "/" in each.feedback]
+
+
+@pytest.mark.parametrize(("mbu", "limit"), [(0.9, "memory bandwidth limits it"), (0.3, "no peak limits it yet")])
+def test_feedback_says_what_limits_the_worst_shown_case(mbu, limit):
+    twice = evolve(timing(100), kernels={"load": 1, "sum": 1})
+    worst = row(timing=twice, metrics={"speedup": 0.5, "mbu": mbu}, flags=("synchronizing",))
+    others = [row(metrics={"speedup": 2}), row(case={"rows": 7}, metrics={"speedup": 0.1}, label=HELD_OUT)]
+    assert success_text(SimpleNamespace(speedup=1, baseline="torch", ungraded_bf16_cases=0), [*others, worst]) == (
+        "It passed, at 1 times the speed of torch. It does worst on rows=1024 dtype=bf16, where it takes 100.0 µs "
+        f"against 50.00 µs. There it reaches {mbu:.0%} of peak memory bandwidth, so {limit}. "
+        "A call launches 2 kernels: load, sum. It copies to or from the host, as `.item()` does."
+    )
 
 
 def test_a_kernel_meets_no_held_out_case_until_the_shown_ones_are_over(judge):
@@ -235,7 +253,8 @@ def service(*words, cwd):
 
 def test_the_service_grades_only_well_formed_requests_that_bring_its_token(options, tmp_path):
     asked = {"op": "toy::square", "source": SQUARE}
-    with service("--plugin", options["plugin"], *QUICK, "--set=hazards=off", "--out=out", cwd=tmp_path) as post:
+    flags = ["--set=hazards=off", "--queue-size=1", "--out=out"]
+    with service("--plugin", options["plugin"], *QUICK, *flags, cwd=tmp_path) as post:
         assert [post(asked, token)[0] for token in (None, "guess", "é")] == [401] * 3
         malformed = [b"{", b"\xff", b"[" * 5000, [], {"op": "toy::square"}, asked | {"op": "x"}, asked | {"more": 1}]
         assert [post(body)[0] for body in malformed] == [400] * len(malformed)
@@ -244,7 +263,9 @@ def test_the_service_grades_only_well_formed_requests_that_bring_its_token(optio
         (tmp_path / "out/candidates").write_text("")  # No folder can be made in it.
         assert post(asked)[0] == 500
         (tmp_path / "out/candidates").unlink()
-        status, verdict = post(asked)
+        with ThreadPoolExecutor() as clients:
+            (status, verdict), (refused, _) = sorted(clients.map(post, [asked, asked | {"source": f"{SQUARE}#"}]))
+    assert refused == 503
     assert (status, verdict["status"], verdict["reason"]) == (200, "passed", None)
     assert verdict["speedup"] > 0
     assert verdict["feedback"].startswith("It passed")

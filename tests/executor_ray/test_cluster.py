@@ -93,6 +93,8 @@ def test_a_sweep_outlives_a_node_and_evaluations_and_the_manuals_commands_follow
     candidates = [row for row in opbench.load(tmp_path / "toy") if row.candidate]
     assert {(row.op, row.correct) for row in candidates} == {("toy::square", True), ("toy::halve", False)}
     assert all("node" in row.extra for row in candidates)
+    assert json.loads((tmp_path / "verdicts.json").read_text()) == {"toy__square": "passed", "toy__halve": "mismatch"}
+    assert {"node" in row.extra for row in opbench.load(tmp_path / "judged") if row.candidate} == {True}
     for name, op in {"run": "rms_norm", "graded": "aten::cos"}.items():
         assert {(row.op, "node" in row.extra) for row in opbench.load(tmp_path / name) if row.correct} == {(op, True)}
 

@@ -13,6 +13,7 @@ import opbench
 from opbench import Catalogue, Device
 from opbench.files import locks
 from opbench.sweep.devices import choose_devices
+from opbench_evaluation import Judge
 
 PLATFORM = """
     import os
@@ -122,3 +123,14 @@ def test_cpu_means_the_host_and_not_a_device_that_it_stands_in_for():
     stand_in, host = (evolve(DEVICES[0], id="cpu", platform=name, name=name) for name in ("zeta", "cpu"))
     catalogue = Catalogue(devices=(stand_in, host))
     assert [choose_devices(catalogue, [name]) for name in ("cpu", "zeta")] == [[(host,)], [(stand_in,)]]
+
+
+def test_a_judge_uses_each_of_its_devices(tmp_path, write):
+    plugin = write("telling.py", PLUGIN.replace('{"x": ', 'case.record("device", str(case.device)) or {"x": '))
+    keys = {"check_only": True, "hazards": False}
+    source = "def twice(x):\n    return x + x  # {}\n"
+    options = {"plugin": plugin, "allow_torch": True, "held_out": False, "out": tmp_path / "judged"}
+    with Judge(device="cpu:0,cpu:1", keys=keys, **options) as judge:
+        futures = [judge.submit("twice", source.format(number)) for number in range(2)]
+    assert [future.result().status for future in futures] == ["passed"] * 2
+    assert {row.extra["device"] for row in opbench.load(tmp_path / "judged") if row.candidate} == {"cpu:0", "cpu:1"}
